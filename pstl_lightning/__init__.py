@@ -1,0 +1,1 @@
+"""Parameter Search Transfer Learning for PyTorch Lightning."""

@@ -1,0 +1,1 @@
+"""Callbacks: the search, and what observes a run."""

@@ -1,0 +1,1 @@
+"""One DataModule per data set, their splits and their file readers."""

@@ -1,0 +1,63 @@
+"""Where data lies, and how every output file is written."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from pstl_lightning.errors import InputError
+
+
+def data_root() -> Path:
+    """Return the folder that holds ``images/``, ``health/`` and ``chips/``. It may be read-only."""
+    return Path(os.environ.get("PSTL_DATA") or user_cache_path("pstl_lightning")).expanduser()
+
+
+def find_data(path: str | Path, option: str) -> Path:
+    """Return ``path`` if it exists, else the same path under the data root; ``option`` names it in errors."""
+    given = Path(path).expanduser()
+    for place in (given, data_root() / given):
+        if place.exists():
+            return place
+    where = "" if given.is_absolute() else f", here or under {data_root()}"
+    raise InputError(f"{option}: {path} does not exist{where}. Correct the path or set PSTL_DATA.")
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that replaces ``path`` once written, so a kill or a full disk harms nothing.
+
+    The temporary name ends in ``.partial``: name the format to writers that guess it from the suffix.
+    """
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder; "
+            "earlier files are unharmed."
+        ) from error
+
+
+def write_csv(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
+    """Write equally long columns as a CSV file in which no text can run as a spreadsheet formula."""
+    with atomic_write(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_as_text, columns))
+        writer.writerows(map(_as_text, row) for row in zip(*columns.values(), strict=True))
+
+
+def _as_text(cell: object) -> object:
+    if isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")):
+        return f"'{cell}"
+    return cell

@@ -1,0 +1,14 @@
+"""Seeds derived from what they are for, so that no random state has to be saved or shared."""
+
+import hashlib
+import os
+
+
+def derive_seed(*purpose: int | str) -> int:
+    """Return a 32-bit seed that depends only on ``purpose``, such as ``(seed, "order", epoch)``."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, purpose)).encode(), digest_size=4).digest())
+
+
+def run_seed() -> int:
+    """Return the seed last given to Lightning's ``seed_everything``, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", "0"))
