@@ -1,1 +1,20 @@
-"""One LightningModule per domain."""
+"""One LightningModule per domain.
+
+Names are imported on first use, so that one domain's files do not load another's libraries.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "ImageClassifier": "image_classifier",
+    "MacroPlacer": "macro_placer",
+    "OutcomeRegressor": "outcome_regressor",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,232 @@
+"""The LightningModule of the image domain."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import LightningDataModule
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from pstl_lightning.datamodules.image_dataset import ImageDataset
+from pstl_lightning.datamodules.images import ImageDataModule
+from pstl_lightning.errors import InputError
+from pstl_lightning.modules.confusion import draw_confusion
+from pstl_lightning.modules.image_network import ImageNetworkModule
+from pstl_lightning.modules.image_scores import Scorecard
+from pstl_lightning.modules.image_weights import seeded
+from pstl_lightning.modules.linear_probe import probe
+from pstl_lightning.networks.heads import output_tensors
+
+LEARNING_RATES = (3e-4, 1e-3, 3e-3)
+PRETRAINED_RATES = (3e-5, 1e-4, 3e-4)
+PATIENCE = 20
+IMAGES_PER_STAGE = 220_000
+MIN_EPOCHS, MAX_EPOCHS = 4, 200
+
+
+class ImageClassifier(ImageNetworkModule):
+    """Classify ``(images, labels)`` batches, with images in 0..1. The classes come from the data.
+
+    Args:
+        backbone: ``cifarnet``, ``stochasticnet``, ``timm/NAME`` or ``torchvision/NAME``.
+        pretrained: Start from the library's published weights. Default: true for timm and torchvision.
+        image_size: Height and width that the network reads. Default: its own, with its own cropping.
+        learning_rates: Adam's rates to try on the target; the one that validates best is kept. Default:
+            3e-4, 1e-3 and 3e-3, or a tenth of those for pretrained weights.
+        learning_rate: The rate for the source and in your own Trainer. Default: the middle one of
+            ``learning_rates``. Given alone, it is also the only rate tried on the target.
+        transfer: ``all`` adapts every layer. ``convolutions`` freezes the source's convolutions, and
+            ``finetune`` then trains newly drawn dense layers on them.
+        classes: Class names or their number, to build the network at once instead of from the data.
+    """
+
+    metric, mode = "accuracy", "max"
+    monitor, monitor_mode = "val_brier", "min"
+
+    def __init__(
+        self,
+        backbone: str = "cifarnet",
+        pretrained: bool | None = None,
+        image_size: int | None = None,
+        learning_rates: list[float] | None = None,
+        learning_rate: float | None = None,
+        transfer: Literal["all", "convolutions"] = "all",
+        classes: int | list[str] | None = None,
+    ) -> None:
+        super().__init__(backbone, pretrained, image_size)
+        self.save_hyperparameters(ignore="classes")
+        given = [*(learning_rates or []), *([] if learning_rate is None else [learning_rate])]
+        if learning_rates == [] or not all(0 < rate < math.inf for rate in given):
+            raise InputError(f"learning_rate and learning_rates take positive numbers, not {given}.")
+        if transfer not in ("all", "convolutions"):
+            raise InputError(f"transfer: choose all or convolutions, not {transfer!r}.")
+        self.transfer = transfer
+        self._chosen_rates = tuple(learning_rates or given)
+        self.learning_rates = self._chosen_rates or (PRETRAINED_RATES if self.pretrained else LEARNING_RATES)
+        self.learning_rate = learning_rate or sorted(self.learning_rates)[len(self.learning_rates) // 2]
+        self._train_images = 1
+        self._scorecards: list[Scorecard] = []
+        self._loaders: list[Any] = []
+        if classes:
+            self.set_classes([str(n) for n in range(classes)] if isinstance(classes, int) else classes)
+
+    def adapt_to(self, datamodule: LightningDataModule) -> None:
+        """Give the network this data's classes, and the data this network's image size."""
+        loader = datamodule.train_dataloader()
+        self.set_classes(_classes_of(loader))
+        self._train_images = len(loader.dataset)
+        self._share_preprocessing(datamodule)
+
+    def begin_stage(self, stage: str, method: str) -> None:
+        if method == "scratch":
+            if self.pretrained:
+                self.draw_network(self.classes)
+                self.learning_rates = self._chosen_rates or LEARNING_RATES
+        elif stage != "source" and self.transfer == "convolutions":
+            self.network.requires_grad_(False)
+            with seeded("dense layers"):
+                for layer in self.network.modules():
+                    if isinstance(layer, nn.Linear):
+                        layer.requires_grad_(True)
+                        if method == "finetune":
+                            layer.reset_parameters()
+
+    def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
+        epochs = min(max(IMAGES_PER_STAGE // self._train_images, MIN_EPOCHS), MAX_EPOCHS)
+        return {"max_epochs": epochs, "patience": PATIENCE}
+
+    def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:
+        """Return each image's cross-entropy."""
+        return F.cross_entropy(self(batch[0]), batch[1], reduction="none")
+
+    def fit_probe(self, datamodule: LightningDataModule) -> None:
+        """Fit the output layer alone, by cross-validated logistic regression on augmented copies."""
+        head = self.network.get_submodule(output_tensors(self.backbone)[0].rpartition(".")[0])
+        probe(self, head, datamodule.train_dataloader())
+
+    def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
+        """Draw the confusion matrix of all held-out images."""
+        loader = getattr(datamodule, "full_test_dataloader", datamodule.test_dataloader)()
+        just_tested = zip(self._loaders, self._scorecards, strict=True)
+        card = next((card for other, card in just_tested if _same_images(loader, other, card)), None)
+        if card is None:
+            card = self._scorecard(loader, confusion=True)
+            was_training = self.training
+            with torch.no_grad():
+                for images, labels in loader:
+                    card.update(self.eval()(images.to(self.device)), labels.to(self.device))
+            self.train(was_training)
+        draw_confusion(card.confusion().numpy(), card.names, folder / "confusion.png")
+        return {}
+
+    def setup(self, stage: str) -> None:
+        datamodule = self._datamodule()
+        self._share_preprocessing(datamodule)
+        if stage != "fit":
+            return
+        if isinstance(datamodule, ImageDataModule):
+            self.set_classes(datamodule.classes)
+        elif not self.classes:
+            self.trainer.fit_loop.setup_data()
+            self.set_classes(_classes_of(self.trainer.train_dataloader))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._share_preprocessing(self._datamodule())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
+        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return torch.optim.Adam(trained, self.learning_rate, fused=fused)
+
+    def on_train_start(self) -> None:
+        self._loaders, self._scorecards = [], []
+        dataset = getattr(self.trainer.train_dataloader, "dataset", None)
+        if isinstance(dataset, ImageDataset) and dataset.classes != self.classes:
+            raise InputError("The network has other classes than the data. Call adapt_to(datamodule) first.")
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        loss = self.search_fitness(batch).mean()
+        self.log("train_loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch[1]))
+        return loss
+
+    def on_validation_start(self) -> None:
+        self._begin_scoring(self.trainer.val_dataloaders, confusion=False)
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._scorecards[dataloader_idx].update(self(batch[0]), batch[1])
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_start(self) -> None:
+        self._begin_scoring(self.trainer.test_dataloaders, confusion=True)
+
+    def test_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._scorecards[dataloader_idx].update(self(batch[0]), batch[1])
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[Any]]:
+        """Return the columns ``class`` and ``probability``, after ``file`` if the batch names its images."""
+        images, *rest = [batch] if isinstance(batch, Tensor) else batch
+        probability, best = self(images).float().softmax(1).max(1)
+        files = {"file": list(rest[0])} if rest and isinstance(rest[0][0], str) else {}
+        rounded = [round(value, 6) for value in probability.tolist()]
+        return {**files, "class": [self.classes[index] for index in best.tolist()], "probability": rounded}
+
+    def _begin_scoring(self, loaders: Any, confusion: bool) -> None:
+        self._loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+        if not self.classes:
+            self.set_classes(_classes_of(self._loaders[0]))
+            self.network.eval()
+        self._scorecards = [self._scorecard(loader, confusion) for loader in self._loaders]
+
+    def _scorecard(self, loader: Any, confusion: bool) -> Scorecard:
+        dataset = getattr(loader, "dataset", None)
+        classes = dataset.classes if isinstance(dataset, ImageDataset) else self.classes
+        return Scorecard(self.classes, classes, self.device, confusion)
+
+    def _log_scores(self, prefix: str) -> None:
+        for index, (loader, card) in enumerate(zip(self._loaders, self._scorecards, strict=True)):
+            suffix = f"/dataloader_idx_{index}" if len(self._loaders) > 1 else ""
+            # Our loaders give all ranks the same score, which max keeps exact; other loaders are sharded.
+            reduce = "max" if isinstance(getattr(loader, "dataset", None), ImageDataset) else "mean"
+            for name, value in card.scores().items():
+                shown = name == self.metric
+                self.log(f"{prefix}_{name}{suffix}", value, prog_bar=shown, sync_dist=True, reduce_fx=reduce)
+
+    def _datamodule(self) -> LightningDataModule | None:
+        try:
+            return getattr(self.trainer, "datamodule", None)
+        except RuntimeError:  # No Trainer is attached.
+            return None
+
+    def _share_preprocessing(self, datamodule: LightningDataModule | None) -> None:
+        if isinstance(datamodule, ImageDataModule):
+            datamodule.preprocessing = self.preprocessing
+
+
+def _classes_of(loader: Any) -> list[str]:
+    """Return the data set's class names, or else number the labels that the loader yields."""
+    names = getattr(getattr(loader, "dataset", None), "classes", None)
+    if names is None:
+        names = range(1 + max(int(batch[1].max()) for batch in loader))
+    return [str(name) for name in names]
+
+
+def _same_images(loader: DataLoader[Any], other: Any, card: Scorecard) -> bool:
+    ours, theirs = loader.dataset, getattr(other, "dataset", None)
+    return (
+        isinstance(ours, ImageDataset)
+        and isinstance(theirs, ImageDataset)
+        and ours.images is theirs.images
+        and ours.indices is theirs.indices
+        and card.images == len(ours)
+    )

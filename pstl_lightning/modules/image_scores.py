@@ -1,0 +1,64 @@
+"""The scores of one pass over labelled images."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchmetrics import SumMetric
+from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
+
+from pstl_lightning.datamodules.class_names import match_classes
+
+
+class Scorecard:
+    """Score a network's ``outputs`` against labels that index ``classes``, matching the two by name.
+
+    An image of a class that the network lacks counts as wrong, and is left out of the cross-entropy.
+    Nothing is synchronised between ranks: each of them sees every image.
+    """
+
+    def __init__(
+        self, outputs: Sequence[str], classes: Sequence[str], device: torch.device, confusion: bool
+    ) -> None:
+        lacking = [
+            name for name, at in zip(classes, match_classes(classes, outputs), strict=True) if at is None
+        ]
+        self.names = [*outputs, *lacking]
+        self._positions = torch.tensor(match_classes(classes, self.names), device=device)
+        options = {"validate_args": False, "sync_on_compute": False}
+        count = max(2, len(self.names))
+        self._accuracy = MulticlassAccuracy(count, average="micro", **options).to(device)  # type: ignore[arg-type]
+        self._confusion = MulticlassConfusionMatrix(count, **options).to(device) if confusion else None  # type: ignore[arg-type]
+        self._sums = {
+            name: SumMetric(sync_on_compute=False).to(device) for name in ("loss", "brier", "known")
+        }
+        self.images = 0
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        truth, guess = self._positions[labels], logits.argmax(1)
+        known = truth < logits.shape[1]
+        log_probabilities = F.log_softmax(logits.float(), 1)
+        loss = F.nll_loss(log_probabilities, truth * known, reduction="none") * known
+        brier = log_probabilities.exp().square().sum(1) - 2 * (-loss).exp() * known + 1
+        # torchmetrics skips NaN, which would make a diverged network look perfect.
+        self._sums["loss"].update(loss.nan_to_num(torch.inf, torch.inf))
+        self._sums["brier"].update(brier.nan_to_num(2.0))
+        self._sums["known"].update(known.float())
+        self._accuracy.update(guess, truth)
+        if self._confusion is not None:
+            self._confusion.update(guess, truth)
+        self.images += len(labels)
+
+    def scores(self) -> dict[str, Tensor]:
+        """Return the mean cross-entropy, the Brier score and the accuracy."""
+        return {
+            "loss": self._sums["loss"].compute() / self._sums["known"].compute(),
+            "brier": self._sums["brier"].compute() / self.images,
+            "accuracy": self._accuracy.compute(),
+        }
+
+    def confusion(self) -> Tensor:
+        """Return the counts: a row for each true class, a column for each predicted one."""
+        assert self._confusion is not None
+        return self._confusion.compute().cpu()

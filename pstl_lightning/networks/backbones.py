@@ -1,0 +1,179 @@
+"""Image networks by name: this package's own, timm's and torchvision's."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision import models
+
+from pstl_lightning.errors import InputError
+from pstl_lightning.networks.cifarnet import CifarNet
+from pstl_lightning.networks.preprocessing import Preprocessing
+from pstl_lightning.networks.stochasticnet import StochasticNet
+
+OWN_NETWORKS = {"cifarnet": CifarNet, "stochasticnet": StochasticNet}
+IMAGE_SIZES = range(8, 1025)
+
+
+@dataclass(frozen=True)
+class Backbone(ABC):
+    """An architecture at one input size; ``image_size`` is None for the architecture's own."""
+
+    name: str
+    image_size: int | None
+
+    @abstractmethod
+    def build(self, num_classes: int) -> nn.Module:
+        """Return the network with random weights. Nothing is downloaded."""
+
+    @abstractmethod
+    def _own_preprocessing(self) -> Preprocessing: ...
+
+    def _download(self) -> nn.Module:
+        raise NotImplementedError
+
+    @property
+    def architecture(self) -> str:
+        """The name without its library or weights tag."""
+        return self.name.rpartition("/")[2].partition(".")[0]
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        own = self._own_preprocessing()
+        return own if self.image_size is None else replace(own, size=self.image_size, resize=self.image_size)
+
+    def published_weights(self) -> dict[str, Tensor]:
+        """Return the library's pretrained weights, from its cache or its hub."""
+        try:
+            return dict(self._download().state_dict())
+        except Exception as error:  # Each hub client has error types of its own.
+            raise InputError(
+                f"backbone: cannot get the weights of {self.name} ({_first_line(error)}). Check the "
+                "connection, give a weights file as source_weights, or set pretrained to false."
+            ) from error
+
+    def checked_build(self, num_classes: int) -> nn.Module:
+        """Build the network, and refuse an ``image_size`` that it cannot read."""
+        if self.image_size is None:
+            return self.build(num_classes)
+        try:
+            network = self.build(num_classes).eval()
+            with torch.no_grad():
+                network(torch.zeros(1, 3, self.image_size, self.image_size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(
+                f"image_size: {self.name} cannot read {self.image_size} pixels ({_first_line(error)}). "
+                "Leave image_size out to use the network's own."
+            ) from error
+        return network.train()
+
+
+class OwnBackbone(Backbone):
+    def build(self, num_classes: int) -> nn.Module:
+        return OWN_NETWORKS[self.name](num_classes, self.preprocessing.size)
+
+    def _own_preprocessing(self) -> Preprocessing:
+        return Preprocessing()
+
+
+class TimmBackbone(Backbone):
+    def build(self, num_classes: int) -> nn.Module:
+        return self._create(num_classes=num_classes)
+
+    def _download(self) -> nn.Module:
+        return self._create(pretrained=True)
+
+    def _create(self, **options: Any) -> nn.Module:
+        import timm
+
+        if self.image_size is not None and self._config().fixed_input_size:
+            options["img_size"] = self.image_size
+        return timm.create_model(self.name.removeprefix("timm/"), **options)
+
+    def _config(self) -> Any:
+        import timm
+
+        return timm.get_pretrained_cfg(self.name.removeprefix("timm/")) or timm.models.PretrainedCfg()
+
+    def _own_preprocessing(self) -> Preprocessing:
+        config = self._config()
+        size = config.input_size[-1]
+        return Preprocessing(
+            size=size,
+            resize=int(size / config.crop_pct),
+            keep_aspect=config.crop_mode != "squash",
+            interpolation=config.interpolation,
+            mean=tuple(config.mean),
+            std=tuple(config.std),
+        )
+
+
+class TorchvisionBackbone(Backbone):
+    def build(self, num_classes: int) -> nn.Module:
+        # These two would return a tuple in training, and their published weights expect transform_input.
+        inception = {"aux_logits": False, "transform_input": True, "init_weights": False}
+        options = inception if self.architecture in ("googlenet", "inception_v3") else {}
+        network: nn.Module = models.get_model(self.architecture, num_classes=num_classes, **options)
+        return network
+
+    def _download(self) -> nn.Module:
+        network: nn.Module = models.get_model(self.architecture, weights="DEFAULT")
+        return network
+
+    def _own_preprocessing(self) -> Preprocessing:
+        own = models.get_model_weights(self.architecture).DEFAULT.transforms()
+        return Preprocessing(
+            size=own.crop_size[0],
+            resize=own.resize_size[0],
+            keep_aspect=True,
+            interpolation=own.interpolation.value,
+            mean=tuple(own.mean),
+            std=tuple(own.std),
+        )
+
+
+@cache
+def find_backbone(name: str, image_size: int | None = None) -> Backbone:
+    """Look up ``cifarnet``, ``stochasticnet``, ``timm/NAME``, ``torchvision/NAME`` or a bare library name."""
+    if image_size is not None and image_size not in IMAGE_SIZES:
+        raise InputError(
+            f"image_size: choose {IMAGE_SIZES[0]} to {IMAGE_SIZES[-1]} pixels, not {image_size}."
+        )
+    if name.lower() in OWN_NETWORKS:
+        return OwnBackbone(name.lower(), image_size)
+    library, _, model = name.removeprefix("hf-hub:").removeprefix("hf_hub:").rpartition("/")
+    if library in ("", "torchvision") and model in models.list_models(module=models):
+        return TorchvisionBackbone(f"torchvision/{model}", image_size)
+    if library in ("", "timm") and _timm_knows(model):
+        return TimmBackbone(f"timm/{model}", image_size)
+    raise InputError(
+        f"backbone: there is no network {name!r}. Use cifarnet, stochasticnet, timm/NAME "
+        "(such as timm/resnet18.a1_in1k) or torchvision/NAME (such as torchvision/resnet18)."
+    )
+
+
+def imagenet_classes() -> list[str]:
+    """Return the names of ImageNet's 1,000 classes, in the order of published heads."""
+    return list(models.ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
+
+
+def _timm_knows(model: str) -> bool:
+    try:
+        import timm
+    except ImportError as error:
+        raise InputError(
+            f"backbone: {model!r} is not cifarnet, stochasticnet or a torchvision network, and timm is not "
+            "installed. Correct the name, or run: pip install timm"
+        ) from error
+    try:
+        timm.get_pretrained_cfg(model)
+    except RuntimeError:  # An unknown weights tag.
+        return False
+    return timm.is_model(model)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
