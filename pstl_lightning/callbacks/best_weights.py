@@ -1,0 +1,53 @@
+"""The best epoch's weights, held in the checkpoint itself so that a resume needs one file."""
+
+import math
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from torch import Tensor, nn
+
+
+def is_better(score: float | None, other: float | None, mode: str) -> bool:
+    """Whether ``score`` strictly beats ``other``. A missing or non-finite score beats nothing."""
+    if score is None or not math.isfinite(score):
+        return False
+    if other is None or not math.isfinite(other):
+        return True
+    return score > other if mode == "max" else score < other
+
+
+def copy_weights(module: nn.Module) -> dict[str, Any]:
+    """Return a state dict that later training leaves unchanged."""
+    return {
+        name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+        for name, value in module.state_dict().items()
+    }
+
+
+class BestWeights(Checkpoint):
+    """Remember the weights with the best ``monitor``. Both stay None if it never has a finite value."""
+
+    def __init__(self, monitor: str, mode: str) -> None:
+        self.monitor = monitor
+        self.mode = mode
+        self.score: float | None = None
+        self.weights: dict[str, Any] | None = None
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._consider(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._consider(trainer, pl_module)
+
+    def _consider(self, trainer: Trainer, module: LightningModule) -> None:
+        value = trainer.callback_metrics.get(self.monitor)
+        if value is not None and is_better(float(value), self.score, self.mode):
+            self.score, self.weights = float(value), copy_weights(module)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"score": self.score, "weights": self.weights}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.score, self.weights = state_dict["score"], state_dict["weights"]

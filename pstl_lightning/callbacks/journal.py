@@ -1,0 +1,78 @@
+"""What a stage has done so far: its curves, its time and the checkpoint to resume it from."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+
+from pstl_lightning.callbacks.parameter_search import ParameterSearch
+
+Point = dict[str, Any]
+"""One epoch or generation: ``step`` and the values logged in it."""
+
+SAVING_SHARE = 0.03
+"""The share of a stage's time that may go into checkpoints to resume from."""
+SHORTEST_GAP = 0.25
+"""Seconds that pass before the first such checkpoint, and at least between two."""
+
+
+class Journal(Checkpoint):
+    """Record a point per epoch, and now and then save a checkpoint between two epochs.
+
+    Args:
+        path: The checkpoint to resume from, or None to save none.
+        listener: Called on rank 0 with each new point.
+    """
+
+    def __init__(self, path: Path | None, listener: Callable[[Point], None]) -> None:
+        self.path = path
+        self.listener = listener
+        self.points: list[Point] = []
+        self._started = time.perf_counter()
+        self._next_save = self._started + SHORTEST_GAP
+        self._validated = False
+
+    @property
+    def seconds(self) -> float:
+        """The time since this journal was made, plus that of the work which it resumed."""
+        return time.perf_counter() - self._started
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validated = not trainer.sanity_checking
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.points.append(self._point(trainer))
+        self._validated = False
+        if trainer.is_global_zero:
+            self.listener(self.points[-1])
+        # A checkpoint forgets that the fit was about to stop, so resuming it would train on.
+        ending = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        if self.path and not ending and trainer.strategy.broadcast(time.perf_counter() >= self._next_save):
+            before = time.perf_counter()
+            trainer.save_checkpoint(self.path, weights_only=False)
+            after = time.perf_counter()
+            self._next_save = after + max(SHORTEST_GAP, (after - before) / SAVING_SHARE)
+
+    def _point(self, trainer: Trainer) -> Point:
+        values: Point = {
+            name: float(value)
+            for name, value in trainer.callback_metrics.items()
+            if value.numel() == 1 and (self._validated or not name.startswith("val"))
+        }
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, ParameterSearch) and callback.history:
+                values |= callback.history[-1]
+        values.pop("generation", None)
+        finite = {k: v for k, v in values.items() if not isinstance(v, float) or math.isfinite(v)}
+        return {**finite, "step": trainer.current_epoch + 1}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"points": self.points, "seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.points = state_dict["points"]
+        self._started -= state_dict["seconds"]

@@ -1,0 +1,1 @@
+"""Methods as lists of stages, the run folder, the comparison and its report."""

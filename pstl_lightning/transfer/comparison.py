@@ -1,0 +1,129 @@
+"""What the seeds say: each row's mean, and its paired difference from fine-tuning."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from scipy.special import stdtrit
+
+from pstl_lightning.transfer.methods import Row
+
+REFERENCE = Row("finetune")
+_STANDARD = {"seed", "test", "test_full", "seconds", "source_seconds", "validation", "learning_rate"}
+
+
+def number(value: float | None, sign: str = "") -> str:
+    """Write a score with the digits that matter."""
+    if value is None:
+        return "n/a"
+    if value and abs(value) < 1e-3:
+        return f"{value:{sign}.1e}"
+    return f"{value:{sign},.0f}" if abs(value) >= 1000 else f"{value:{sign}.{4 if abs(value) < 10 else 1}f}"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean, and half the width of its 95% t interval, which one value does not give."""
+
+    mean: float | None
+    margin: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> "Estimate":
+        """A missing value, such as a diverged seed's, leaves no mean: the rest would flatter the method."""
+        known = [value for value in values if value is not None]
+        if not known or len(known) < len(values):
+            return cls(None)
+        if len(known) == 1:
+            return cls(known[0])
+        error = statistics.stdev(known) / math.sqrt(len(known))
+        return cls(statistics.fmean(known), float(stdtrit(len(known) - 1, 0.975)) * error)
+
+    def text(self, sign: str = "") -> str:
+        return number(self.mean, sign) + ("" if self.margin is None else f" ± {number(self.margin)}")
+
+
+@dataclass(frozen=True)
+class Line:
+    """One row over its seeds. ``difference`` is from fine-tuning on the same seeds, in ``test_full``."""
+
+    row: Row
+    runs: dict[int, Mapping[str, Any]]
+    difference: Estimate | None
+    verdict: str
+
+    def estimate(self, key: str) -> Estimate:
+        return Estimate.of([run.get(key) for run in self.runs.values()])
+
+
+class Comparison:
+    """The ``runs`` of a ``results.json``, row by row."""
+
+    def __init__(self, metric: str, mode: str, runs: Sequence[Mapping[str, Any]]) -> None:
+        self.metric, self.mode = metric, mode
+        self.seeds = sorted({run["seed"] for run in runs})
+        self.extras = list(
+            dict.fromkeys(
+                key for run in runs for key in run if key not in _STANDARD and type(run[key]) in (int, float)
+            )
+        )
+        rows: dict[Row, dict[int, Mapping[str, Any]]] = {}
+        for run in runs:
+            rows.setdefault(Row(run["method"], run["strategy"]), {})[run["seed"]] = run
+        self.lines = [self._line(row, own, rows.get(REFERENCE, {})) for row, own in rows.items()]
+        self.reference = next((line for line in self.lines if line.row == REFERENCE), None)
+
+    def _line(self, row: Row, runs: dict[int, Mapping[str, Any]], reference: Mapping[int, Any]) -> Line:
+        pairs = [
+            (run["test_full"], reference[seed]["test_full"])
+            for seed, run in runs.items()
+            if seed in reference
+        ]
+        if row == REFERENCE or not pairs:
+            return Line(row, runs, None, "")
+        difference = Estimate.of([None if None in pair else pair[0] - pair[1] for pair in pairs])
+        if difference.mean is None:
+            verdict = "no score"
+        elif difference.margin is None:
+            verdict = "one seed cannot tell"
+        elif abs(difference.mean) <= difference.margin:
+            verdict = "within noise"
+        else:
+            verdict = "better" if (difference.mean > 0) == (self.mode == "max") else "worse"
+        return Line(row, runs, difference, verdict)
+
+    @property
+    def caption(self) -> str:
+        direction = "higher" if self.mode == "max" else "lower"
+        spread = "one seed" if len(self.seeds) == 1 else f"mean ± 95% interval over {len(self.seeds)} seeds"
+        return f"{self.metric} ({direction} is better), {spread}"
+
+    def table(self) -> list[list[str]]:
+        """Return the header and a list of cells per line."""
+        paired = ["against finetune", "verdict"] if self.reference and len(self.lines) > 1 else []
+        table = [["method", "test_full", *paired, "seconds", "test", *self.extras]]
+        for line in self.lines:
+            against = [line.difference.text("+") if line.difference else "", line.verdict] if paired else []
+            extras = [line.estimate(key).mean for key in self.extras]
+            table.append(
+                [
+                    line.row.label,
+                    line.estimate("test_full").text(),
+                    *against,
+                    f"{line.estimate('seconds').mean:.1f}",
+                    line.estimate("test").text(),
+                    *(
+                        "" if v is None else f"{v:,.0f}" if float(v).is_integer() else number(v)
+                        for v in extras
+                    ),
+                ]
+            )
+        return table
+
+    def as_text(self) -> str:
+        table = self.table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        return "\n".join([self.caption, *lines])

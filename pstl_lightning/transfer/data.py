@@ -1,0 +1,86 @@
+"""A seed's DataModules, set up once so that every stage and method gets the same splits."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pytorch_lightning import LightningDataModule, Trainer, seed_everything
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+
+from pstl_lightning.datamodules.samplers import EvaluationSampler
+from pstl_lightning.errors import InputError
+from pstl_lightning.transfer.config import Config
+from pstl_lightning.transfer.console import say
+
+Pair = tuple[LightningDataModule | None, LightningDataModule]
+
+
+def load_data(config: Config, seed: int, trainer: Trainer, stages: Sequence[str], with_source: bool) -> Pair:
+    """Return the source, if it is to be trained on, and the target, set up for Lightning's ``stages``."""
+
+    def build(section: str) -> Any:
+        seed_everything(seed, workers=True, verbose=False)
+        data = config.build(section)
+        data.trainer = trainer
+        return data
+
+    def load(paired: bool) -> Pair:
+        target = build("data")
+        pairs = paired and hasattr(target, "pair_with")
+        source = build("source") if with_source or pairs else None
+        if pairs:
+            target.pair_with(source)
+        if with_source:
+            _set_up(source, seed, ["fit"])
+        _set_up(target, seed, stages)
+        return source if with_source else None, target
+
+    paired = bool(config.options.get("source"))
+    try:
+        return load(paired)
+    except InputError as error:
+        if not (paired and config.options.source_weights):
+            raise
+        # Whoever has the source's weights need not have its data.
+        pair = load(paired=False)
+        say(f"note: the target is split without regard to the source, which cannot be read: {error}")
+        return pair
+
+
+def _set_up(data: Any, seed: int, stages: Sequence[str]) -> None:
+    data.prepare_data()
+    for stage in stages:
+        # A DataModule that splits at random in every call of setup must split alike each time.
+        seed_everything(seed, workers=True, verbose=False)
+        data.setup(stage)
+
+
+def for_trainer(data: LightningDataModule, trainer: Trainer, full_test: bool = False) -> LightningDataModule:
+    """Return a shallow copy of ``data`` that a Trainer will neither set up again nor tear down."""
+    view: Any = copy.copy(data)
+    view.trainer = trainer
+    view.setup = view.teardown = _do_nothing
+    # Under DDP, Lightning makes a process group for each prepare_data that differs from the base class's.
+    view.prepare_data = partial(LightningDataModule.prepare_data, view)
+    if full_test:
+        view.test_dataloader = view.full_test_dataloader
+    if trainer.world_size > 1 and is_overridden("val_dataloader", data):
+        view.val_dataloader = partial(_unpadded, view.val_dataloader)
+    return view  # type: ignore[no-any-return]
+
+
+def _do_nothing(stage: str) -> None:
+    pass
+
+
+def _unpadded(make_loader: Callable[[], Any]) -> Any:
+    """Keep Lightning from sharding a plain loader, which would count some samples twice."""
+    loader = make_loader()
+    plain = type(loader) is DataLoader and isinstance(loader.sampler, SequentialSampler | RandomSampler)
+    if not plain or loader.batch_size is None:
+        return loader
+    kept = ("batch_size", "num_workers", "collate_fn", "pin_memory", "drop_last", "worker_init_fn")
+    sampler = EvaluationSampler(len(loader.dataset))
+    return DataLoader(loader.dataset, sampler=sampler, **{name: getattr(loader, name) for name in kept})

@@ -1,0 +1,170 @@
+"""``fit`` and ``compare``: run each row for each seed, and write the results."""
+
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pstl_lightning.callbacks.reseed import reseed
+from pstl_lightning.transfer import scoring
+from pstl_lightning.transfer.checkpoints import save_module
+from pstl_lightning.transfer.comparison import Comparison, number
+from pstl_lightning.transfer.config import Config
+from pstl_lightning.transfer.console import say
+from pstl_lightning.transfer.folder import check_output, claim_folder
+from pstl_lightning.transfer.formats import read_json, write_json
+from pstl_lightning.transfer.methods import Row
+from pstl_lightning.transfer.ranks import Ranks, stop_on_signals
+from pstl_lightning.transfer.report import write_report
+from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, read_weights
+from pstl_lightning.transfer.task import Task, choose_rows, source_weights_path
+from pstl_lightning.transfer.tracking import Tracker
+from pstl_lightning.transfer.trainers import scoring_trainer
+from pstl_lightning.transfer.weights import export_safetensors
+
+Result = dict[str, Any]
+"""One entry of ``runs`` in ``results.json``."""
+
+
+def run(config: Config) -> None:
+    """Check all input, claim the folder, start the ranks and do whatever the folder still lacks."""
+    tracker = Tracker(config)
+    ranks = Ranks(scoring_trainer(config))
+    if ranks.delegate(config):
+        return
+    first_seed, weights = config.options.seed_everything, source_weights_path(config)
+    seeds = range(first_seed, first_seed + (config.options.seeds if config.command == "compare" else 1))
+    rows = choose_rows(config)
+    with stop_on_signals(), ExitStack() as stack:
+        task = plan = None
+        if ranks.is_first:
+            check_output(config, weights)
+            task = Task.load(config, first_seed, rows)
+            headline = task.rehearse(rows)
+            plan = stack.enter_context(claim_folder(config, weights)), headline
+        stack.enter_context(ranks.joined())
+        plan = ranks.agree(plan)
+        assert plan is not None
+        experiment = Experiment(*plan, ranks, tracker)
+        say(f"Run folder: {experiment.folder}")
+        try:
+            results = []
+            for seed in seeds:
+                if task is None or task.seed != seed:
+                    task = Task.load(config, seed, rows)
+                for row in rows:
+                    results.append(experiment.result(task, row))
+                    experiment.publish(results)
+            if ranks.is_first and task is not None:
+                experiment.finish(task, results)
+        except (SystemExit, KeyboardInterrupt):
+            if ranks.is_first:
+                print(
+                    f"\nStopped. To go on, add: --resume true --output {experiment.folder}", file=sys.stderr
+                )
+            raise
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A run in progress. Every rank does each step, and rank 0 writes."""
+
+    folder: Path
+    headline: scoring.Headline
+    ranks: Ranks
+    tracker: Tracker
+
+    def result(self, task: Task, row: Row) -> Result:
+        """Run ``row`` for one seed, unless an earlier attempt finished it."""
+        place = self._place(task, row)
+        if not self.ranks.agree((place / "result.json").exists()):
+            with self.tracker.track(self.folder, place, row, task.seed):
+                found = self._run_stages(task, row) if row.stages else self._run_baseline(task, row)
+                if self.ranks.is_first:
+                    result = {"method": row.method, "strategy": row.strategy, "seed": task.seed, **found}
+                    result["folder"] = self._relative(place)
+                    self.tracker.conclude(result)
+                    write_json(place / "result.json", result)
+            self.ranks.agree(None)
+        result = read_json(place / "result.json")
+        score = f"{self.headline.metric} {number(result['test_full'])}"
+        say(f"seed {task.seed}  {row.label:<20} {score}  {result['seconds']:.1f} s")
+        if task.config.command == "fit":
+            for note in result.get("notes", ()):
+                say(f"  {note}")
+        return result
+
+    def publish(self, results: list[Result]) -> None:
+        path = self.folder / "results.json"
+        # A resumed run passes its finished rows again, and must not shorten the file meanwhile.
+        if self.ranks.is_first and not (path.exists() and len(read_json(path)["runs"]) > len(results)):
+            write_json(path, {"metric": self.headline.metric, "mode": self.headline.mode, "runs": results})
+
+    def finish(self, task: Task, results: list[Result]) -> None:
+        """Write the report. After ``fit``, put the adapted model at the top of the folder."""
+        if task.config.command == "compare":
+            say(f"\n{Comparison(self.headline.metric, self.headline.mode, results).as_text()}\n")
+        elif checkpoint := results[0].get("checkpoint"):
+            copy_file(self.folder / checkpoint, self.folder / MODEL)
+            export_safetensors(task.module(read_weights(self.folder)), self.folder / "model.safetensors")
+            say(f"Model: {self.folder / MODEL}")
+        say(f"Report: {write_report(self.folder)}")
+
+    def _place(self, task: Task, row: Row) -> Path:
+        return self.folder / f"seed{task.seed}" / row.folder
+
+    def _relative(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def _run_stages(self, task: Task, row: Row) -> Result:
+        weights = task.given if "source" in row.stages else None
+        found: Result = {"seconds": 0.0, "notes": [], "stages": {}}
+        for name in row.stages:
+            if name == "source" and task.source is None:
+                continue
+            owner = row.owner(name)
+            seed_folder = self._place(task, owner).parent
+            folder = seed_folder / name if name == "source" else seed_folder / owner.folder / name
+            record = Stage(name, owner, weights, folder, task, self.ranks, self.tracker).run()
+            weights = read_weights(folder)
+            found["stages"][name] = self._relative(folder)
+            found["notes"] += [*record.get("search", {}).pop("notes", ()), *record.get("notes", ())]
+            if name == "source":
+                found["source_seconds"] = record["seconds"]
+            else:
+                found["seconds"] += record["seconds"]
+                found |= {
+                    key: record[key] for key in ("validation", "learning_rate", "search") if key in record
+                }
+
+        place = self._place(task, row)
+        module = task.module(weights)
+        trainer = scoring_trainer(task.config, task.seed, row.method)
+        if weights is None or row.stages[-1] == "source":
+            checkpoint = place / MODEL
+            save_module(trainer, module, task.target, checkpoint)
+        else:
+            checkpoint = weights.path
+        found = {**scoring.test(trainer, module, task.target, self.headline), **found}
+        found["checkpoint"] = self._relative(checkpoint)
+        if self.ranks.is_first and (conclude := getattr(module, "conclude", None)):
+            place.mkdir(parents=True, exist_ok=True)
+            reseed(task.seed, "conclude")
+            found = _merge(found, conclude(task.target, place) or {})
+        return found
+
+    def _run_baseline(self, task: Task, row: Row) -> Result:
+        if not self.ranks.is_first:
+            return {}
+        module: Any = task.module(None)
+        place = self._place(task, row)
+        place.mkdir(parents=True, exist_ok=True)
+        started = time.perf_counter()
+        found = module.run_baseline(row.method, task.target, place)
+        return {"seconds": time.perf_counter() - started, **found}
+
+
+def _merge(found: Result, concluded: Result) -> Result:
+    return {**found, **concluded, "notes": [*found["notes"], *concluded.get("notes", ())]}

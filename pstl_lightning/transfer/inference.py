@@ -1,0 +1,108 @@
+"""``validate``, ``test``, ``predict`` and ``export``: use a checkpoint, in one process."""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch import Tensor
+
+from pstl_lightning.callbacks.reseed import reseed
+from pstl_lightning.errors import InputError
+from pstl_lightning.files import write_csv
+from pstl_lightning.transfer import scoring
+from pstl_lightning.transfer.config import Config
+from pstl_lightning.transfer.data import for_trainer, load_data
+from pstl_lightning.transfer.folder import new_folder
+from pstl_lightning.transfer.formats import as_json
+from pstl_lightning.transfer.trainers import lone_trainer
+from pstl_lightning.transfer.weights import Weights, export_safetensors
+
+
+def validate(config: Config) -> None:
+    """Print what the module logs on the validation data, as JSON."""
+    trainer, module, data = _restore(config, "validate")
+    if not scoring.can_validate(module, data):
+        raise InputError("To validate, the model needs a validation_step and data a val_dataloader.")
+    print(json.dumps(as_json(scoring.validate(trainer, module, data)), indent=1))
+
+
+def test(config: Config) -> None:
+    """Print ``test`` and ``test_full`` as JSON, with all that the module logs on the full test set."""
+    trainer, module, data = _restore(config, "test")
+    headline = scoring.Headline.of(config, module, data)
+    scores = scoring.test(trainer, module, data, headline)
+    print(
+        json.dumps(
+            as_json({"metric": headline.metric, **scores, "logged": trainer.callback_metrics}), indent=1
+        )
+    )
+
+
+def predict(config: Config) -> None:
+    """Write the columns that ``predict_step`` returns as CSV."""
+    output = config.options.output
+    path = None if output is None else Path(output).expanduser()
+    if path is not None:
+        path = _unused(path if path.suffix.lower() == ".csv" else path / "predictions.csv")
+    trainer, module, data = _restore(config, "predict")
+    if not is_overridden("predict_dataloader", data):
+        raise InputError(f"To predict, {type(data).__name__} needs a predict_dataloader.")
+    columns = defaultdict(list)
+    for batch in trainer.predict(module, datamodule=for_trainer(data, trainer)) or ():
+        for name, values in _columns(batch).items():
+            columns[name] += values.tolist() if hasattr(values, "tolist") else list(values)
+    path = path or new_folder(f"{config.name}-predict") / "predictions.csv"
+    write_csv(path, columns)
+    print(f"Predictions: {path}")
+
+
+def export(config: Config) -> None:
+    """Write a checkpoint's weights as safetensors."""
+    checkpoint = Path(config.options.ckpt_path).expanduser()
+    path = _unused(Path(config.options.output or checkpoint.with_suffix(".safetensors")).expanduser())
+    module = config.build("model")
+    Weights.read(checkpoint).load_into(module)
+    export_safetensors(module, path)
+    print(f"Weights: {path}")
+
+
+def _unused(path: Path) -> Path:
+    if path.exists():
+        raise InputError(f"{path} already exists. Give another --output.")
+    return path
+
+
+def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, LightningDataModule]:
+    weights = Weights.read(Path(config.options.ckpt_path).expanduser())
+    # Another seed's split would test on samples that these weights were trained on.
+    seed = weights.stamp.get("seed", config.options.seed_everything)
+    if seed != config.options.seed_everything and stage != "predict":
+        print(f"note: splitting the data with seed {seed}, which trained this checkpoint.", file=sys.stderr)
+    trainer = lone_trainer(config)
+    stages = [stage] if stage == "predict" else ["fit", stage]
+    _, data = load_data(config, seed, trainer, stages, with_source=False)
+    state = weights.checkpoint.get(type(data).__qualname__)
+    if state is not None and weights.stamp.get("stage") != "source":
+        data.load_state_dict(state)
+    reseed(seed, "module", "")
+    module = config.build("model")
+    weights.load_into(module)
+    if stage != "predict" and hasattr(module, "adapt_to"):
+        module.adapt_to(data)
+    return trainer, module, data
+
+
+def _columns(batch: Any) -> Mapping[str, Any]:
+    if isinstance(batch, Mapping):
+        return batch
+    if not isinstance(batch, Tensor) or batch.ndim == 0:
+        raise InputError("To write a CSV file, predict_step must return a tensor or a dict of columns.")
+    table = batch.reshape(len(batch), -1).T
+    return (
+        {"prediction": table[0]} if len(table) == 1 else {f"prediction_{i}": c for i, c in enumerate(table)}
+    )

@@ -1,0 +1,99 @@
+"""A fresh Trainer for each stage: our defaults, then the module's, then the config's, then the stage's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.loggers import CSVLogger
+
+from pstl_lightning.transfer.checkpoints import SafeCheckpointIO
+from pstl_lightning.transfer.config import Config, blame
+from pstl_lightning.transfer.ranks import StopOnSigterm
+
+_DEFAULTS = {
+    "devices": 1,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
+_GRADIENT_DEFAULTS = {"max_epochs": 100, "patience": 20}
+_GRADIENT_ONLY = {
+    "max_epochs",
+    "min_epochs",
+    "max_steps",
+    "min_steps",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+}
+_FOR_SCORING = {
+    "accelerator",
+    "strategy",
+    "devices",
+    "num_nodes",
+    "precision",
+    "plugins",
+    "deterministic",
+    "benchmark",
+    "inference_mode",
+    "fast_dev_run",
+    "limit_val_batches",
+    "limit_test_batches",
+    "limit_predict_batches",
+}
+
+
+def stage_options(
+    config: Config, module: LightningModule, stage: str, method: str, generations: int | None = None
+) -> dict[str, Any]:
+    """Return the Trainer's arguments and ``patience``. The search stage gives its ``generations``."""
+    own = getattr(module, "trainer_defaults", lambda stage, method: {})(stage, method)
+    given, for_stage = config.trainer_options(), config.stage_options(stage)
+    if generations is None:
+        return _DEFAULTS | _GRADIENT_DEFAULTS | own | given | for_stage  # type: ignore[no-any-return]
+    given = {key: value for key, value in given.items() if key not in _GRADIENT_ONLY}
+    generations = for_stage.get("max_epochs", generations)
+    # The strategy watches the validation data itself, and a validation loop can cost more than a generation.
+    search = {"check_val_every_n_epoch": max(generations, 1), "log_every_n_steps": 1}
+    return _DEFAULTS | search | own | {"max_epochs": generations} | given | for_stage  # type: ignore[no-any-return]
+
+
+def own_callbacks(options: dict[str, Any]) -> list[Callback]:
+    """Return the callbacks that the config or the module asked for."""
+    given = options.get("callbacks") or []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def fitting_trainer(
+    options: dict[str, Any], callbacks: Sequence[Callback], folder: Path, seed: int, stage: str
+) -> Trainer:
+    """Return a Trainer that writes its logs and checkpoints in ``folder``."""
+    arguments = {"default_root_dir": folder, **options, "enable_checkpointing": True}
+    arguments.pop("patience", None)
+    if arguments.get("logger", True) is True:
+        arguments["logger"] = CSVLogger(folder, name="metrics", flush_logs_every_n_steps=1000)
+    return _trainer(arguments, [*own_callbacks(options), *callbacks], seed, stage)
+
+
+def scoring_trainer(config: Config, seed: int = 0, stage: str = "", **changes: Any) -> Trainer:
+    """Return a Trainer that logs nothing, and in which every rank scores every sample once."""
+    hardware = {key: value for key, value in config.trainer_options().items() if key in _FOR_SCORING}
+    silent = {"logger": False, "enable_checkpointing": False, "use_distributed_sampler": False}
+    return _trainer(_DEFAULTS | hardware | silent | changes, [], seed, stage)
+
+
+def lone_trainer(config: Config, **changes: Any) -> Trainer:
+    """Return a scoring Trainer on the first of the configured devices."""
+    devices = config.options.trainer.devices
+    first = devices[:1] if isinstance(devices, list) else 1
+    return scoring_trainer(config, devices=first, num_nodes=1, strategy="auto", **changes)
+
+
+def _trainer(arguments: dict[str, Any], callbacks: list[Callback], seed: int, stage: str) -> Trainer:
+    with blame("trainer"):
+        trainer = Trainer(**{**arguments, "callbacks": [StopOnSigterm(), *callbacks]})
+    trainer.strategy.checkpoint_io = SafeCheckpointIO(seed, stage)
+    return trainer
