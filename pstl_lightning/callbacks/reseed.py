@@ -17,6 +17,19 @@ def reseed(*purpose: int | str) -> None:
     torch.manual_seed(seed)
 
 
+def start_next_epoch_afresh(trainer: Trainer) -> None:
+    """Make a fit that was resumed between two epochs begin the next one like any other.
+
+    Lightning would keep the iterator that it made before that epoch was seeded and given to the sampler.
+    """
+    loop = trainer.fit_loop
+    if loop.restarted_on_epoch_end:  # Only with max_steps.
+        loop.epoch_progress.increment_completed()
+        loop.epoch_loop.restarting = False
+        loop.epoch_loop.on_iteration_done()
+    loop.on_iteration_done()
+
+
 class ReseedEpochs(Callback):
     """Seed each epoch from its number and rank, so that shuffling and dropout need no saved state."""
 
@@ -24,9 +37,7 @@ class ReseedEpochs(Callback):
         self.purpose = purpose
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A resumed fit would keep the iterator that it made before the epoch was seeded and given to the
-        # sampler. Our checkpoints lie between epochs, so the next epoch can start like any other.
-        trainer.fit_loop.on_iteration_done()
+        start_next_epoch_afresh(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         reseed(*self.purpose, trainer.current_epoch, trainer.global_rank)

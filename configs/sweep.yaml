@@ -1,0 +1,18 @@
+# A W&B sweep, not a config: wandb sweep configs/sweep.yaml, then wandb agent ID.
+# It chooses on validation data, so the test scores stay honest. Change the first config for your own task.
+project: pstl_lightning
+method: grid
+metric: {name: validation, goal: minimize}
+parameters:
+  search.init_args.generations: {values: [100, 300, 1000]}
+  data.init_args.augment: {values: [0.5, 1.0, 2.0]}
+command:
+  - ${env}
+  - ${interpreter}
+  - -m
+  - pstl_lightning
+  - fit
+  - --config=configs/quickstart.yaml
+  - --config=configs/wandb.yaml
+  - --method=search
+  - ${args}
