@@ -67,8 +67,10 @@ class Journal(Checkpoint):
             if isinstance(callback, ParameterSearch) and callback.history:
                 values |= callback.history[-1]
         values.pop("generation", None)
-        finite = {k: v for k, v in values.items() if not isinstance(v, float) or math.isfinite(v)}
-        return {**finite, "step": trainer.current_epoch + 1}
+        known = {
+            k: v for k, v in values.items() if isinstance(v, str) or (v is not None and math.isfinite(v))
+        }
+        return {**known, "step": trainer.current_epoch + 1}
 
     def state_dict(self) -> dict[str, Any]:
         return {"points": self.points, "seconds": self.seconds}

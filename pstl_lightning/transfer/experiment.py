@@ -167,4 +167,6 @@ class Experiment:
 
 
 def _merge(found: Result, concluded: Result) -> Result:
-    return {**found, **concluded, "notes": [*found["notes"], *concluded.get("notes", ())]}
+    """Take the module's entries. Its notes and the seconds of any further work add to those of the stages."""
+    notes = [*found["notes"], *concluded.get("notes", ())]
+    return {**found, **concluded, "notes": notes, "seconds": found["seconds"] + concluded.get("seconds", 0.0)}

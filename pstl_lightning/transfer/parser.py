@@ -95,7 +95,7 @@ class TransferCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
         # As a default, Subspace would hand its own defaults on to any strategy that replaces it.
-        self.config = parser.parse_args(["--search=Subspace", *args])
+        self.config = parser.parse_args(["--search=pstl_lightning.search.Subspace", *args])
         if not 0 <= self.config.seed_everything < 2**31:
             raise InputError(f"--seed_everything must be from 0 to {2**31 - 1}.")
 
