@@ -70,7 +70,7 @@ class SplitPlan:
         if classes < 2:
             raise InputError(f"{has} in {classes} class(es). Training needs images of two classes or more.")
         if self.train_size is None:
-            spare = (self.test_size or max(1, round(HELD_OUT_SHARE * usable))) if hold_out else 0
+            spare = max(self.test_size or 1, round(HELD_OUT_SHARE * usable)) if hold_out else 0
             count = min(usable - spare, LIMITED_TRAIN if self.split == "limited" else usable)
             if usable - spare <= classes:
                 raise InputError(

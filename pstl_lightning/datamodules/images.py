@@ -114,23 +114,27 @@ class ImageDataModule(LightningDataModule, ABC):
         if len(usable) < len(pool):
             left_out = len(pool) - len(usable)
             log.info("%s: left out %d images that are repeats or held out elsewhere.", pool.origin, left_out)
-        return self._unseen(split) if self._saved else split
+        return self._after_checkpoint(split, usable) if self._saved else split
 
-    def _unseen(self, split: Split) -> Split:
-        """Drop from the test parts whatever the loaded checkpoint was trained or validated on."""
-        fresh = ~np.isin(self._tested.pictures.digests, self._saved["seen"].numpy())
-        full_test = split.full_test[fresh[split.full_test]]
+    def _after_checkpoint(self, split: Split, usable: Indices) -> Split:
+        """The images have changed since the checkpoint: keep its roles, and test on nothing that it saw."""
+        pool, own_test = self._sets
+        seen = [self._saved[f"{part}_digests"].numpy() for part in ("train", "val")]
+        train, val = (np.flatnonzero(np.isin(pool.pictures.digests, digests)) for digests in seen)
+        if len(train) and len(val):
+            split = split._replace(train=train, val=val, full_test=split.full_test if own_test else usable)
+        fresh = ~np.isin(self._tested.pictures.digests, np.concatenate(seen))
+        test, full_test = (part[fresh[part]] for part in (split.test, split.full_test))
         if not len(full_test):
             raise InputError(
                 f"{self._tested.origin}: the checkpoint was trained on every test image. Give other images."
             )
-        test = split.test[fresh[split.test]]
         return split._replace(test=test if len(test) else full_test, full_test=full_test)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {part: torch.from_numpy(indices).int() for part, indices in self.indices._asdict().items()}
-        seen = torch.from_numpy(self._digests("train", "val"))
-        return {"seed": self.seed, "fingerprint": self._fingerprint, "seen": seen, **parts}
+        seen = {f"{part}_digests": torch.from_numpy(self._digests(part)) for part in ("train", "val")}
+        return {"seed": self.seed, "fingerprint": self._fingerprint, **parts, **seen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = {key: it.cpu() if torch.is_tensor(it) else it for key, it in state_dict.items()}
@@ -144,7 +148,7 @@ class ImageDataModule(LightningDataModule, ABC):
         sampler = AugmentingSampler(images)
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.
-            sampler.set_epoch(self.trainer.current_epoch)
+            sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
         batch_size = self.batch_size or (32 if len(images) <= 5000 else 128)
         # BatchNorm cannot train on a last batch of one image.
         lone = len(sampler) > batch_size and len(sampler) % batch_size == 1

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -24,6 +25,7 @@ from pstl_lightning.networks.heads import output_tensors
 LEARNING_RATES = (3e-4, 1e-3, 3e-3)
 PRETRAINED_RATES = (3e-5, 1e-4, 3e-4)
 PATIENCE = 20
+WARM_UP_STEPS, DECAY_FROM_EPOCH = 36, 3
 IMAGES_PER_STAGE = 220_000
 MIN_EPOCHS, MAX_EPOCHS = 4, 200
 
@@ -35,7 +37,7 @@ class ImageClassifier(ImageNetworkModule):
         backbone: ``cifarnet``, ``stochasticnet``, ``timm/NAME`` or ``torchvision/NAME``.
         pretrained: Start from the library's published weights. Default: true for timm and torchvision.
         image_size: Height and width that the network reads. Default: its own, with its own cropping.
-        learning_rates: Adam's rates to try on the target; the one that validates best is kept. Default:
+        learning_rates: Adam's peak rates to try on the target; the one that validates best is kept. Default:
             3e-4, 1e-3 and 3e-3, or a tenth of those for pretrained weights.
         learning_rate: The rate for the source and in your own Trainer. Default: the middle one of
             ``learning_rates``. Given alone, it is also the only rate tried on the target.
@@ -45,7 +47,7 @@ class ImageClassifier(ImageNetworkModule):
     """
 
     metric, mode = "accuracy", "max"
-    monitor, monitor_mode = "val_brier", "min"
+    monitor, monitor_mode = "val_score", "max"
 
     def __init__(
         self,
@@ -76,10 +78,10 @@ class ImageClassifier(ImageNetworkModule):
 
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Give the network this data's classes, and the data this network's image size."""
+        self._share_preprocessing(datamodule)
         loader = datamodule.train_dataloader()
         self.set_classes(_classes_of(loader))
         self._train_images = len(loader.dataset)
-        self._share_preprocessing(datamodule)
 
     def begin_stage(self, stage: str, method: str) -> None:
         if method == "scratch":
@@ -107,9 +109,10 @@ class ImageClassifier(ImageNetworkModule):
         """Fit the output layer alone, by cross-validated logistic regression on augmented copies."""
         head = self.network.get_submodule(output_tensors(self.backbone)[0].rpartition(".")[0])
         probe(self, head, datamodule.train_dataloader())
+        self._loaders, self._scorecards = [], []
 
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
-        """Draw the confusion matrix of all held-out images."""
+        """Draw the confusion matrix of all held-out images, from the last test if it was on them."""
         loader = getattr(datamodule, "full_test_dataloader", datamodule.test_dataloader)()
         just_tested = zip(self._loaders, self._scorecards, strict=True)
         card = next((card for other, card in just_tested if _same_images(loader, other, card)), None)
@@ -138,11 +141,20 @@ class ImageClassifier(ImageNetworkModule):
         super().on_load_checkpoint(checkpoint)
         self._share_preprocessing(self._datamodule())
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return torch.optim.Adam(trained, self.learning_rate, fused=fused)
+        optimizer = torch.optim.Adam(trained, self.learning_rate, fused=fused)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step + 1))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _rate_factor(self, step: int) -> float:
+        """Warm up, then decay by the square root of time. At a constant rate, the highest one does harm."""
+        decay_from = (
+            DECAY_FROM_EPOCH * self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
+        )
+        return min(step / min(WARM_UP_STEPS, max(decay_from, 1)), 1.0, math.sqrt(decay_from / step))
 
     def on_train_start(self) -> None:
         self._loaders, self._scorecards = [], []

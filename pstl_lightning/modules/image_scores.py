@@ -41,21 +41,26 @@ class Scorecard:
         log_probabilities = F.log_softmax(logits.float(), 1)
         loss = F.nll_loss(log_probabilities, truth * known, reduction="none") * known
         brier = log_probabilities.exp().square().sum(1) - 2 * (-loss).exp() * known + 1
-        # torchmetrics skips NaN, which would make a diverged network look perfect.
+        # A diverged network is wrong on every image. torchmetrics would skip its NaN losses.
         self._sums["loss"].update(loss.nan_to_num(torch.inf, torch.inf))
         self._sums["brier"].update(brier.nan_to_num(2.0))
         self._sums["known"].update(known.float())
-        self._accuracy.update(guess, truth)
+        self._accuracy.update(guess.where(logits.isfinite().all(1), (truth == 0).long()), truth)
         if self._confusion is not None:
             self._confusion.update(guess, truth)
         self.images += len(labels)
 
     def scores(self) -> dict[str, Tensor]:
-        """Return the mean cross-entropy, the Brier score and the accuracy."""
+        """Return the mean cross-entropy, the accuracy, and ``score``, by which models are selected.
+
+        That is the accuracy with ties broken by the Brier score, which lies in 0..2 and so moves it by less
+        than one image. Cross-entropy would stop too early: it rises while accuracy still does.
+        """
+        accuracy, brier = self._accuracy.compute(), self._sums["brier"].compute() / self.images
         return {
             "loss": self._sums["loss"].compute() / self._sums["known"].compute(),
-            "brier": self._sums["brier"].compute() / self.images,
-            "accuracy": self._accuracy.compute(),
+            "accuracy": accuracy,
+            "score": accuracy - brier / (2 * self.images),
         }
 
     def confusion(self) -> Tensor:

@@ -1,0 +1,44 @@
+"""Small synthetic image data, and a quiet Trainer, for the image tests."""
+
+import numpy as np
+from PIL import Image
+from pytorch_lightning import Trainer
+
+from pstl_lightning.datamodules import ArrayDataModule
+
+
+def stripes(counts, seed=0, size=8):
+    """Return distinct noisy pictures in which the bright row tells the class, and their labels."""
+    labels = np.repeat(np.arange(len(counts)), counts)
+    images = np.random.default_rng(seed).integers(0, 90, (len(labels), size, size, 3), dtype=np.uint8)
+    images[np.arange(len(labels)), (1 + 2 * labels) % size] = 255
+    return images, labels
+
+
+def save_arrays(path, counts=(20, 20, 20), classes=("ant", "bee", "cat"), seed=0):
+    images, labels = stripes(counts, seed)
+    np.savez(path, images=images, labels=labels, classes=list(classes))
+    return path
+
+
+def array_data(folder, counts=(20, 20, 20), classes=("ant", "bee", "cat"), seed=0, **options):
+    path = save_arrays(folder / f"{'-'.join(classes)}{seed}.npz", counts, classes, seed)
+    return ArrayDataModule(path, **options)
+
+
+def save_folders(root, counts=(8, 8), classes=("ant", "bee"), seed=0):
+    for index, (image, label) in enumerate(zip(*stripes(counts, seed), strict=True)):
+        (root / classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / classes[label] / f"{index:03}.png")
+    return root
+
+
+def pixels_of(loader):
+    """Return the set of a loader's unaugmented pictures, as bytes."""
+    return {loader.dataset[index][0].numpy().tobytes() for index in range(len(loader.dataset))}
+
+
+def quiet_trainer(**options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    fixed = {"accelerator": "cpu", "enable_model_summary": False, "num_sanity_val_steps": 0}
+    return Trainer(**{"max_epochs": 1, **quiet, **fixed, **options})
