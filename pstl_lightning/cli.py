@@ -58,7 +58,7 @@ def _transfer(command: str, args: list[str]) -> None:
         "predict": inference.predict,
         "export": inference.export,
     }
-    with console.quiet_lightning():
+    with console.quiet_lightning(), console.showing_notes():
         actions[command](parse_config(command, COMMANDS[command], args))
 
 

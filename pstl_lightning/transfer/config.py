@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 from jsonargparse import Namespace
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.cli import LightningArgumentParser
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.transfer.methods import TRAINED_STAGES
@@ -51,8 +51,11 @@ class Config:
 
     def build(self, section: str) -> Any:
         """Return a new object for ``model``, ``source``, ``data``, ``search`` or ``search_options``."""
+        return self._instantiate(section, self.options[section])
+
+    def _instantiate(self, section: str, options: Namespace) -> Any:
         with blame(section):
-            return self._parser.instantiate(Namespace({section: self.options[section]}))[section]
+            return self._parser.instantiate(Namespace({section: options})).get(section)  # type: ignore[no-untyped-call]
 
     def trainer_options(self) -> dict[str, Any]:
         """Return the Trainer options that the user set, and ``patience``, with new callbacks and loggers."""
@@ -77,8 +80,7 @@ class Config:
         return None
 
     def _build_trainer(self, options: dict[str, Any]) -> dict[str, Any]:
-        with blame("trainer"):
-            built = self._parser.instantiate(Namespace(trainer=Namespace(options))).get("trainer")
+        built = self._instantiate("trainer", Namespace(options))  # type: ignore[no-untyped-call]
         return {key: built[key] for key in options if built[key] is not None}
 
     def _parse_stage(self, stage: str) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """What the commands print: a line per stage, and none of Lightning's chatter."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
+from lightning_fabric.utilities.warnings import PossibleUserWarning
 from pytorch_lightning.utilities import rank_zero_only
-from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 # Stages skip validation or freeze layers on purpose, and the last one is Lightning's own to mend.
 _EXPECTED_WARNINGS = (
@@ -17,15 +19,45 @@ _EXPECTED_WARNINGS = (
 
 
 @rank_zero_only
-def say(text: str) -> None:
+def say(text: str, file: TextIO | None = None) -> None:
     """Print ``text`` once, however many ranks run."""
-    print(text, flush=True)
+    print(text, file=file, flush=True)
+
+
+class _Notes(logging.Handler):
+    """Print each message once, though every seed reads the same files."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if text not in self._said:
+            self._said.add(text)
+            say(f"note: {text}", sys.stderr)
+
+
+@contextmanager
+def showing_notes() -> Iterator[None]:
+    """Print what this package logs, such as how many subjects matched."""
+    logger, handler = logging.getLogger("pstl_lightning"), _Notes()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's tips and banners, which it would repeat at every stage. Its warnings still show."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    # Once the lightning package is imported too, both packages log under its names.
+    names = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=PossibleUserWarning)

@@ -1,6 +1,7 @@
 """A seed's DataModules, set up once so that every stage and method gets the same splits."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,8 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 from pstl_lightning.datamodules.samplers import EvaluationSampler
 from pstl_lightning.errors import InputError
 from pstl_lightning.transfer.config import Config
-from pstl_lightning.transfer.console import say
+
+log = logging.getLogger(__name__)
 
 Pair = tuple[LightningDataModule | None, LightningDataModule]
 
@@ -41,11 +43,11 @@ def load_data(config: Config, seed: int, trainer: Trainer, stages: Sequence[str]
     try:
         return load(paired)
     except InputError as error:
-        if not (paired and config.options.source_weights):
+        if not (paired and (config.options.source_weights or config.options.get("ckpt_path"))):
             raise
-        # Whoever has the source's weights need not have its data.
+        # Whoever has trained weights need not have the source's data.
         pair = load(paired=False)
-        say(f"note: the target is split without regard to the source, which cannot be read: {error}")
+        log.warning("The target is split without regard to the source, which cannot be read: %s", error)
         return pair
 
 
@@ -67,7 +69,9 @@ def for_trainer(data: LightningDataModule, trainer: Trainer, full_test: bool = F
     if full_test:
         view.test_dataloader = view.full_test_dataloader
     if trainer.world_size > 1 and is_overridden("val_dataloader", data):
-        view.val_dataloader = partial(_unpadded, view.val_dataloader)
+        view.val_dataloader = partial(_unsharded, view.val_dataloader)
+    if is_overridden("predict_dataloader", data):
+        view.predict_dataloader = partial(_unsharded, view.predict_dataloader)
     return view  # type: ignore[no-any-return]
 
 
@@ -75,12 +79,15 @@ def _do_nothing(stage: str) -> None:
     pass
 
 
-def _unpadded(make_loader: Callable[[], Any]) -> Any:
-    """Keep Lightning from sharding a plain loader, which would count some samples twice."""
+def _unsharded(make_loader: Callable[[], Any]) -> Any:
+    """Rebuild a plain loader so that every rank gets every sample. Lightning would pad its shards.
+
+    Lightning's ``predict`` also fails on a loader whose batch size was not given by keyword.
+    """
     loader = make_loader()
-    plain = type(loader) is DataLoader and isinstance(loader.sampler, SequentialSampler | RandomSampler)
-    if not plain or loader.batch_size is None:
+    in_full = SequentialSampler | RandomSampler | EvaluationSampler
+    if type(loader) is not DataLoader or loader.batch_size is None or not isinstance(loader.sampler, in_full):
         return loader
     kept = ("batch_size", "num_workers", "collate_fn", "pin_memory", "drop_last", "worker_init_fn")
-    sampler = EvaluationSampler(len(loader.dataset))
+    sampler = EvaluationSampler(len(loader.dataset))  # type: ignore[arg-type]
     return DataLoader(loader.dataset, sampler=sampler, **{name: getattr(loader, name) for name in kept})

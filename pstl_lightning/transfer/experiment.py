@@ -1,5 +1,6 @@
 """``fit`` and ``compare``: run each row for each seed, and write the results."""
 
+import shlex
 import sys
 import time
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from pstl_lightning.transfer.formats import read_json, write_json
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.ranks import Ranks, stop_on_signals
 from pstl_lightning.transfer.report import write_report
-from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, read_weights
+from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, is_done, read_weights
 from pstl_lightning.transfer.task import Task, choose_rows, source_weights_path
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import scoring_trainer
@@ -30,8 +31,9 @@ Result = dict[str, Any]
 
 def run(config: Config) -> None:
     """Check all input, claim the folder, start the ranks and do whatever the folder still lacks."""
-    tracker = Tracker(config)
+    wandb = config.take_logger("WandbLogger")
     ranks = Ranks(scoring_trainer(config))
+    tracker = Tracker(config, wandb if ranks.is_first else None)
     if ranks.delegate(config):
         return
     first_seed, weights = config.options.seed_everything, source_weights_path(config)
@@ -54,16 +56,18 @@ def run(config: Config) -> None:
             for seed in seeds:
                 if task is None or task.seed != seed:
                     task = Task.load(config, seed, rows)
+                    # Data that is prepared on first use would otherwise count in the first row's time.
+                    task.module(task.given)
                 for row in rows:
                     results.append(experiment.result(task, row))
                     experiment.publish(results)
             if ranks.is_first and task is not None:
                 experiment.finish(task, results)
         except (SystemExit, KeyboardInterrupt):
-            if ranks.is_first:
-                print(
-                    f"\nStopped. To go on, add: --resume true --output {experiment.folder}", file=sys.stderr
-                )
+            say(
+                f"\nStopped. To go on, add: --resume true --output {shlex.quote(str(experiment.folder))}",
+                sys.stderr,
+            )
             raise
 
 
@@ -79,7 +83,7 @@ class Experiment:
     def result(self, task: Task, row: Row) -> Result:
         """Run ``row`` for one seed, unless an earlier attempt finished it."""
         place = self._place(task, row)
-        if not self.ranks.agree((place / "result.json").exists()):
+        if not self.ranks.agree(self._is_finished(place)):
             with self.tracker.track(self.folder, place, row, task.seed):
                 found = self._run_stages(task, row) if row.stages else self._run_baseline(task, row)
                 if self.ranks.is_first:
@@ -107,10 +111,20 @@ class Experiment:
         if task.config.command == "compare":
             say(f"\n{Comparison(self.headline.metric, self.headline.mode, results).as_text()}\n")
         elif checkpoint := results[0].get("checkpoint"):
-            copy_file(self.folder / checkpoint, self.folder / MODEL)
-            export_safetensors(task.module(read_weights(self.folder)), self.folder / "model.safetensors")
+            weights = read_weights((self.folder / checkpoint).parent)
+            copy_file(weights.path, self.folder / MODEL)
+            export_safetensors(task.module(weights), self.folder / "model.safetensors")
             say(f"Model: {self.folder / MODEL}")
         say(f"Report: {write_report(self.folder)}")
+
+    def _is_finished(self, place: Path) -> bool:
+        if not (place / "result.json").exists():
+            return False
+        result = read_json(place / "result.json")
+        checkpoint = self.folder / result.get("checkpoint", "")
+        return checkpoint.exists() and all(
+            is_done(self.folder / path) for path in result.get("stages", {}).values()
+        )
 
     def _place(self, task: Task, row: Row) -> Path:
         return self.folder / f"seed{task.seed}" / row.folder

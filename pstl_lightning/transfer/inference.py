@@ -1,7 +1,7 @@
 """``validate``, ``test``, ``predict`` and ``export``: use a checkpoint, in one process."""
 
 import json
-import sys
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +21,8 @@ from pstl_lightning.transfer.folder import new_folder
 from pstl_lightning.transfer.formats import as_json
 from pstl_lightning.transfer.trainers import lone_trainer
 from pstl_lightning.transfer.weights import Weights, export_safetensors
+
+log = logging.getLogger(__name__)
 
 
 def validate(config: Config) -> None:
@@ -52,7 +54,7 @@ def predict(config: Config) -> None:
     trainer, module, data = _restore(config, "predict")
     if not is_overridden("predict_dataloader", data):
         raise InputError(f"To predict, {type(data).__name__} needs a predict_dataloader.")
-    columns = defaultdict(list)
+    columns: dict[str, list[Any]] = defaultdict(list)
     for batch in trainer.predict(module, datamodule=for_trainer(data, trainer)) or ():
         for name, values in _columns(batch).items():
             columns[name] += values.tolist() if hasattr(values, "tolist") else list(values)
@@ -82,7 +84,7 @@ def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, Ligh
     # Another seed's split would test on samples that these weights were trained on.
     seed = weights.stamp.get("seed", config.options.seed_everything)
     if seed != config.options.seed_everything and stage != "predict":
-        print(f"note: splitting the data with seed {seed}, which trained this checkpoint.", file=sys.stderr)
+        log.info("Splitting the data with seed %d, which trained this checkpoint.", seed)
     trainer = lone_trainer(config)
     stages = [stage] if stage == "predict" else ["fit", stage]
     _, data = load_data(config, seed, trainer, stages, with_source=False)

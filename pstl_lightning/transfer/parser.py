@@ -18,6 +18,8 @@ from pstl_lightning.transfer.config_files import resolve_configs
 from pstl_lightning.transfer.formats import FORMAT
 from pstl_lightning.transfer.methods import METHODS, TRAINED_STAGES
 
+# One config file serves every command, but on the command line these would be ignored in silence.
+_NOT_FOR = {"fit": {"--seeds", "--methods", "--strategies"}, "compare": {"--method"}}
 _OUTPUT_HELP = {
     "predict": "The CSV file to write, or a folder for predictions.csv. Default: a new folder under runs/.",
     "export": "The file to write. Default: the checkpoint's name, ending in .safetensors.",
@@ -106,6 +108,10 @@ class TransferCLI(LightningCLI):
 def parse_config(command: str, description: str, args: list[str]) -> Config:
     """Parse a command's arguments. ``--help`` and ``--print_config`` print their answer and exit."""
     line = resolve_configs(args)
+    for option in sorted(_NOT_FOR.get(command, set()) & {arg.partition("=")[0] for arg in args}):
+        raise InputError(
+            f"{command} takes no {option}. fit runs one --method, compare --methods over --seeds."
+        )
     ours = {name: package for package in (modules, datamodules) for name in getattr(package, "__all__", ())}
     # A short class name resolves once its class is imported. Other domains' imports would only cost time.
     wants_help = line.words & {"h", "help"}

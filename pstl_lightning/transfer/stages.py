@@ -10,7 +10,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import EarlyStopping
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pstl_lightning.callbacks.best_weights import BestWeights, copy_weights, is_better
 from pstl_lightning.callbacks.journal import Journal, Point
@@ -31,6 +31,10 @@ MODEL, RECORD, LAST = "model.ckpt", "stage.json", "last.ckpt"
 
 Record = dict[str, Any]
 """A stage's ``seconds``, ``validation`` score, ``curves`` by name, and whatever else it has to say."""
+
+
+def is_done(folder: Path) -> bool:
+    return (folder / RECORD).exists() and (folder / MODEL).exists()
 
 
 def read_weights(folder: Path) -> Weights:
@@ -68,7 +72,7 @@ class Stage:
         return record
 
     def _once(self, folder: Path, work: Callable[[], Record]) -> Record:
-        if not self.ranks.agree((folder / RECORD).exists() and (folder / MODEL).exists()):
+        if not self.ranks.agree(is_done(folder)):
             record = work()
             if self.ranks.is_first:
                 write_json(folder / RECORD, record)

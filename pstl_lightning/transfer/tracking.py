@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import WandbLogger
-from pytorch_lightning.utilities import rank_zero_only
 
 from pstl_lightning.callbacks.journal import Point
 from pstl_lightning.errors import InputError
@@ -17,14 +16,14 @@ from pstl_lightning.transfer.methods import Row
 
 
 class Tracker:
-    """Take the config's ``WandbLogger`` away from the stages, so that one run can span them all.
+    """Log through a ``WandbLogger`` with these ``arguments``, or do nothing if they are None.
 
-    Methods share stages, and a stage's Trainer would log to only one of their runs.
+    No Trainer gets that logger: methods share stages, and a Trainer would log to only one of their runs.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, arguments: dict[str, Any] | None) -> None:
         self._config = config
-        self._arguments = config.take_logger("WandbLogger")
+        self._arguments = arguments
         self._run: Any = None
         self._folder = self._place = Path()
         self._steps: dict[str, int] = {}
@@ -33,7 +32,7 @@ class Tracker:
     @contextmanager
     def track(self, folder: Path, place: Path, row: Row, seed: int) -> Iterator[None]:
         """Open the run of ``row``, whose files lie in ``place``. A resume continues it."""
-        if self._arguments is None or rank_zero_only.rank != 0:
+        if self._arguments is None:
             yield
             return
         self._folder, self._place, self._defined = folder, place, set()
@@ -61,7 +60,8 @@ class Tracker:
         settings["seed_everything"] = seed
         if arguments.get("save_dir") in (None, "."):
             arguments["save_dir"] = self._folder
-        arguments = {"group": f"{self._folder.name}-{experiment}", "job_type": row.method, **arguments}
+        group = f"{self._folder.name}-{experiment}"
+        arguments = {"group": group, "job_type": row.method, "settings": {"quiet": True}, **arguments}
         arguments |= {"id": identifier, "version": None, "log_model": False, "config": settings}
         arguments["name"] = "-".join(filter(None, (arguments.get("name"), name)))
         if arguments.pop("offline", False):
@@ -78,9 +78,10 @@ class Tracker:
         """Log a point under ``curve/``, against that curve's own axis."""
         if self._run is None:
             return
-        axis = f"{curve}/{'generation' if curve == 'search' else 'epoch'}"
-        values = {f"{curve}/{name}": value for name, value in point.items()}
-        values[axis] = self._steps[curve] = values.pop(f"{curve}/step")
+        prefix = curve.replace(".", "_")  # W&B takes a dot in an axis's name for nesting.
+        axis = f"{prefix}/{'generation' if curve == 'search' else 'epoch'}"
+        values = {f"{prefix}/{name}": value for name, value in point.items()}
+        values[axis] = self._steps[curve] = values.pop(f"{prefix}/step")
         for name in sorted(values.keys() - self._defined):
             self._run.define_metric(name, step_metric=None if name == axis else axis)
             self._defined.add(name)

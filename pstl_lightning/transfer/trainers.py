@@ -50,15 +50,15 @@ def stage_options(
     config: Config, module: LightningModule, stage: str, method: str, generations: int | None = None
 ) -> dict[str, Any]:
     """Return the Trainer's arguments and ``patience``. The search stage gives its ``generations``."""
-    own = getattr(module, "trainer_defaults", lambda stage, method: {})(stage, method)
+    own: dict[str, Any] = getattr(module, "trainer_defaults", lambda stage, method: {})(stage, method)
     given, for_stage = config.trainer_options(), config.stage_options(stage)
     if generations is None:
-        return _DEFAULTS | _GRADIENT_DEFAULTS | own | given | for_stage  # type: ignore[no-any-return]
+        return _DEFAULTS | _GRADIENT_DEFAULTS | own | given | for_stage
     given = {key: value for key, value in given.items() if key not in _GRADIENT_ONLY}
     generations = for_stage.get("max_epochs", generations)
     # The strategy watches the validation data itself, and a validation loop can cost more than a generation.
     search = {"check_val_every_n_epoch": max(generations, 1), "log_every_n_steps": 1}
-    return _DEFAULTS | search | own | {"max_epochs": generations} | given | for_stage  # type: ignore[no-any-return]
+    return _DEFAULTS | search | own | {"max_epochs": generations} | given | for_stage
 
 
 def own_callbacks(options: dict[str, Any]) -> list[Callback]:

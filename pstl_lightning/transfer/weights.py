@@ -91,7 +91,7 @@ class Weights:
 def export_safetensors(module: LightningModule, path: Path) -> None:
     """Write the weights in a form that loads without this package."""
     exporter = getattr(module, "export_weights", None)
-    tensors, metadata = exporter() if exporter else (module.state_dict(), {})
+    tensors, metadata = exporter() if exporter else (module.state_dict(), dict[str, str]())
     # The format has no shared or strided tensors.
     separate = {
         name: value.detach().to("cpu", copy=True).contiguous()

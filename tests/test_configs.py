@@ -1,0 +1,140 @@
+"""Every shipped config goes through the real CLI, on tiny data in the real file formats."""
+
+import bz2
+import csv
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+import timm
+import yaml
+
+from pstl_lightning import cli
+from pstl_lightning.transfer.config_files import shipped_configs
+from tests.chip_samples import sample
+from tests.image_samples import save_arrays, save_folders, stripes
+
+# The W&B config and the sweep add to a task; tests/transfer/test_tracking.py runs them.
+TASKS = {
+    f"configs/{path.relative_to(shipped_configs()).as_posix()}": settings
+    for path in sorted(shipped_configs().rglob("*.yaml"))
+    if "model" in (settings := yaml.safe_load(path.read_text()))
+}
+SMALL_MODELS = {
+    "ImageClassifier": ["--model.learning_rates=[0.001]"],
+    "OutcomeRegressor": ["--model.learning_rates=[0.001]", "--model.hidden_size=8"],
+    "MacroPlacer": [
+        "--model.episodes=8",
+        "--model.source_episodes=2",
+        "--model.start_ups=2",
+        "--model.polish=5",
+    ],
+}
+
+
+def write_digits(images):
+    (images / "MNIST/raw").mkdir(parents=True)
+    for seed, (mnist, usps) in enumerate((("train", "usps.bz2"), ("t10k", "usps.t.bz2"))):
+        pixels, labels = stripes([6] * 10, seed, size=28)
+        header = struct.pack(">4I", 2051, len(labels), 28, 28)
+        (images / f"MNIST/raw/{mnist}-images-idx3-ubyte").write_bytes(header + pixels[..., 0].tobytes())
+        header = struct.pack(">2I", 2049, len(labels))
+        (images / f"MNIST/raw/{mnist}-labels-idx1-ubyte").write_bytes(header + bytes(labels.tolist()))
+        lines = [
+            " ".join(
+                [str(label + 1), *(f"{i}:{value / 127.5 - 1:.3f}" for i, value in enumerate(picture.flat, 1))]
+            )
+            for picture, label in zip(pixels[:, 6:22, 6:22, 1], labels, strict=True)
+        ]
+        (images / usps).write_bytes(bz2.compress("\n".join(lines).encode()))
+
+
+def write_cohort(folder):
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(0)
+    subjects = pd.Index([f"S{number}" for number in range(60)], name="sample_id")
+    pd.DataFrame(random.normal(size=(60, 3)), subjects, ["age", "weight", "height"]).to_csv(
+        folder / "survey.csv"
+    )
+    pd.DataFrame(random.normal(size=(60, 2)), subjects, ["first", "second"]).to_csv(folder / "outcomes.csv")
+    sites = pd.Index([f"cg{number:08}" for number in range(30)], name="ID_REF")
+    pd.DataFrame(random.uniform(size=(30, 60)), sites, subjects).to_csv(folder / "methylation.csv.gz")
+
+
+@pytest.fixture(scope="module")
+def data_root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_digits(root / "images")
+    for seed, name in enumerate(("cifar10-train", "cifar10-test", "stl10-train", "stl10-test")):
+        classes = ("bird", "automobile", "frog") if "cifar" in name else ("car", "bird", "monkey")
+        save_arrays(root / f"images/{name}.npz", classes=classes, seed=seed)
+    save_folders(root / "my_images", counts=(30, 30))
+    for cohort in ("tcga_brca", "gse74193_brain"):
+        write_cohort(root / "health" / cohort)
+    for seed, design in enumerate(("ariane", "ariane133", "ibm01")):
+        sample(seed).write(root / "chips" / design)
+    safetensors.torch.save_file(timm.create_model("resnet18").state_dict(), root / "resnet18.safetensors")
+    return root
+
+
+def shrink(settings):
+    model = settings["model"]
+    args = ["--trainer.max_epochs=1", "--stages.search.max_epochs=1", *SMALL_MODELS[model["class_path"]]]
+    if "resnet18" in model.get("init_args", {}).get("backbone", ""):
+        args += ["--model.image_size=32", "--model.pretrained=false", "--source_weights=resnet18.safetensors"]
+    for section in settings.keys() & {"source", "data"}:
+        if settings[section]["class_path"] == "NetlistDataModule":
+            args += [f"--{section}.batch_size=2", f"--{section}.test_episodes=1"]
+        else:
+            args += [f"--{section}.train_size=30", f"--{section}.test_size=10"]
+    return args
+
+
+@pytest.mark.parametrize("config", TASKS)
+def test_a_shipped_config_fits_from_any_folder(config, data_root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PSTL_DATA", str(data_root))
+
+    cli.main(["fit", "--config", config, *shrink(TASKS[config]), "--output", "out"])
+
+    [run] = json.loads(Path("out/results.json").read_text())["runs"]
+    assert run["method"] == TASKS[config].get("method", "pstl")
+    assert run["test"] >= 0 and run["test_full"] >= 0 and run["seconds"] > 0
+    assert "data:image/png" in Path("out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "methods", "columns"),
+    [
+        ("configs/images/cifar10_stl10.yaml", "[zero_shot,lp_ft]", {"file", "class", "probability"}),
+        ("configs/health/tcga_brca.yaml", "[zero_shot,finetune,ridge]", {"first", "second"}),
+        ("configs/chips/ariane133_ibm01.yaml", "[zero_shot,finetune,restarts]", {"node", "x", "y"}),
+    ],
+)
+def test_each_domain_compares_and_uses_what_it_saved(
+    config, methods, columns, data_root, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PSTL_DATA", str(data_root))
+    small = ["--config", config, *shrink(TASKS[config])]
+    cli.main(["compare", *small, "--seeds=1", "--seed_everything=2", f"--methods={methods}", "--output=out"])
+
+    for run in json.loads(Path("out/results.json").read_text())["runs"][:2]:
+        capsys.readouterr()
+        cli.main(["test", *small, "--ckpt_path", f"out/{run['checkpoint']}"])
+        scores = json.loads(capsys.readouterr().out)
+        # A chip's result is its best placement, polished, which the mean episode cannot beat.
+        if "before_polish" in run:
+            assert scores["test_full"] > run["test_full"]
+        else:
+            assert (scores["test"], scores["test_full"]) == (run["test"], run["test_full"])
+
+    cli.main(
+        ["predict", "--config=out/config.yaml", f"--ckpt_path=out/{run['checkpoint']}", "--output=new.csv"]
+    )
+    predictions = list(csv.DictReader(Path("new.csv").read_text().splitlines()))
+    assert len(predictions) > 10 and columns <= predictions[0].keys()

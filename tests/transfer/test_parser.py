@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pstl_lightning import Greedy, cli
+
+
+def printed_config(capsys, *args):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["fit", *args, "--print_config"])
+    assert stop.value.code == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        (("--epochs", 3), "--epochs"),
+        (("--model", "ImageClasifier"), "ImageClassifier"),
+        (("--model", "nowhere.Net"), "nowhere"),
+        (("--seeds", 5), "compare"),
+        (("--model.depth", 3), "depth"),
+        (("--method", "linear_probe"), "Choose from scratch"),
+        (("--search", "Greedy", "--search.population", 0), "population"),
+        (("--search_options.parameters", "encoder.*"), "encoder.*"),
+        (("--stages.target.max_epoch", 3), "max_epoch"),
+        (("--stages.target.devices", 2), "trainer.devices"),
+        (("--stages.target.gradient_clip_algorithm", "both"), "both"),
+        (("--trainer.accelerator", "abacus"), "abacus"),
+        (("--trainer.devices", 2, "--trainer.strategy", "ddp_spawn"), "--trainer.strategy ddp"),
+        (("--source_weights", "lost.ckpt"), "lost.ckpt"),
+        (("--source", "null"), "source_weights"),
+        (("--metric", "bleu"), "test_acc"),
+        (("--seed_everything", -1), "seed_everything"),
+        (("--resume", "true"), "--output"),
+        (("--config", "lost.yaml"), "configs/quickstart.yaml"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_trained_or_written(project, refused, fits, args, named):
+    assert named in refused(project.call, "fit", *args)
+    assert not fits and list(project.folder.iterdir()) == [project.config]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [("model: [", "not valid YAML"), ("- 1", "not a config"), ("format: 2\nnew: 1", "Upgrade")],
+)
+def test_a_bad_config_file_is_named(project, refused, text, named):
+    project.config.write_text(text)
+
+    message = refused(project.call, "fit")
+    assert named in message and "task.yaml" in message
+
+
+def test_the_quickstart_is_the_default_and_leaks_into_no_other_config(project, capsys):
+    project.write(source=None)
+
+    assert "FontDigits" in printed_config(capsys)["source"]["class_path"]
+    assert "FontDigits" in printed_config(capsys, "--config", "configs/wandb.yaml")["source"]["class_path"]
+    assert not printed_config(capsys, "--config", "task.yaml").get("source")
+    assert not printed_config(capsys, "--model", "ImageClassifier", "--data", "USPSDataModule").get("source")
+
+
+def test_a_strategy_keeps_its_own_defaults(capsys):
+    assert (
+        printed_config(capsys, "--search", "Greedy")["search"]["init_args"]["generations"]
+        == Greedy().generations
+    )
+
+
+@pytest.mark.parametrize("args", [["--help"], ["compare", "--help"], ["predict", "-h"], ["score", "--help"]])
+def test_help_answers(capsys, args):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(args)
+
+    assert stop.value.code == 0 and "usage: python -m pstl_lightning" in capsys.readouterr().out
+
+
+def imported_by(folder, *args):
+    code = "import json, sys; from pstl_lightning import cli\ntry: cli.main(sys.argv[1:])\n"
+    code += "finally: print(json.dumps(list(sys.modules)))"
+    done = subprocess.run([sys.executable, "-c", code, *args], cwd=folder, capture_output=True, text=True)
+    return set(json.loads(done.stdout.splitlines()[-1]))
+
+
+def test_an_image_run_loads_neither_wandb_nor_another_domain(tmp_path):
+    imported = imported_by(tmp_path, "fit", "--method", "zero_shot", "--trainer.max_epochs", "1")
+
+    assert list(Path(tmp_path).glob("runs/quickstart-*/report.html"))
+    assert not imported & {"wandb", "numba"}
+
+
+def test_score_loads_no_torch(tmp_path):
+    imported = imported_by(tmp_path, "score", "netlist.pb.txt", "design.plc")
+
+    assert "pstl_lightning.placement" in imported and "torch" not in imported

@@ -1,0 +1,84 @@
+from html.parser import HTMLParser
+
+import pytest
+from scipy import stats
+
+from pstl_lightning.transfer.comparison import Comparison
+from tests.transfer.plain import NASTY
+
+FINETUNE = [0.70, 0.80, 0.90]
+
+
+def compare(search, finetune=FINETUNE, mode="max"):
+    runs = [
+        {
+            "method": method,
+            "strategy": strategy,
+            "seed": seed,
+            "test": score,
+            "test_full": score,
+            "seconds": 1.0,
+        }
+        for method, strategy, scores in (("finetune", None, finetune), ("search", "Greedy", search))
+        for seed, score in enumerate(scores)
+    ]
+    return Comparison("score", mode, runs)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_interval_is_that_of_a_paired_t_test():
+    search = [0.72, 0.83, 0.92]
+    difference = compare(search).lines[1].difference
+
+    expected = stats.ttest_rel(search, FINETUNE).confidence_interval()
+    ends = difference.mean - difference.margin, difference.mean + difference.margin
+    assert ends == pytest.approx((expected.low, expected.high))
+
+
+@pytest.mark.parametrize(
+    ("search", "finetune", "mode", "verdict"),
+    [
+        ([0.72, 0.83, 0.92], FINETUNE, "max", "better"),
+        ([0.72, 0.83, 0.92], FINETUNE, "min", "worse"),
+        ([0.80, 0.79, 0.95], FINETUNE, "max", "within noise"),
+        (FINETUNE, FINETUNE, "max", "within noise"),
+        ([0.99], [0.10], "max", "one seed cannot tell"),
+        ([0.99, None, 0.99], FINETUNE, "max", "no score"),
+    ],
+)
+def test_the_verdict_says_no_more_than_the_seeds_do(search, finetune, mode, verdict):
+    comparison = compare(search, finetune, mode)
+
+    assert comparison.lines[1].verdict == verdict and verdict in comparison.as_text()
+
+
+def test_the_report_is_one_file_that_opens_with_the_answer(compared):
+    page = Page((compared.folder / "all/report.html").read_text())
+    results = compared.results("all")
+    comparison = Comparison(results["metric"], results["mode"], results["runs"])
+
+    opening = page.text[: page.text.index("All methods")]
+    assert "search (Subspace)" in opening and "paired over 2 seeds" in opening
+    assert all(cell in page.text for cells in comparison.table() for cell in cells)
+    assert "episodes" in comparison.table()[0]
+    assert len(page.links) == 18 and all(link.startswith("data:image/png") for link in page.links)
+    assert "polyline" in page.tags and "meter" in page.tags
+
+
+def test_users_text_stays_text(compared):
+    page = Page((compared.folder / "all/report.html").read_text())
+
+    assert NASTY in page.text and "script" not in page.tags

@@ -1,0 +1,130 @@
+import json
+import os
+import struct
+
+import pytest
+import yaml
+from wandb.proto.wandb_internal_pb2 import Record
+
+from pstl_lightning.transfer.config_files import shipped_configs
+
+WANDB = ("--config", "configs/wandb.yaml")
+BLOCK, HEADER = 32768, 7
+
+
+def records(path):
+    """Read the client's log: LevelDB's block format after a header of its own."""
+    data, at, pieces = path.read_bytes(), HEADER, b""
+    while at + HEADER <= len(data):
+        if BLOCK - at % BLOCK < HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        pieces += data[at + HEADER : at + HEADER + size]
+        at += HEADER + size
+        if kind in (1, 4):  # A whole record, or its last piece.
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+class Logged:
+    """All that the offline client wrote for one run id."""
+
+    def __init__(self, paths):
+        every = [record for path in paths for record in records(path)]
+        self.run = next(record.run for record in every if record.HasField("run"))
+        self.config = values(self.run.config.update)
+        self.history = [values(record.history.item) for record in every if record.HasField("history")]
+        self.axes = {r.metric.name: r.metric.step_metric for r in every if r.HasField("metric")}
+        self.artifacts = [record.artifact for record in every if record.HasField("artifact")]
+
+    def series(self, name):
+        return [entry[name] for entry in self.history if name in entry]
+
+
+def logged_runs(folder):
+    paths = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+    runs = [Logged([path for path in paths if path.name == name]) for name in {path.name for path in paths}]
+    return {run.run.display_name: run for run in runs}
+
+
+@pytest.fixture(autouse=True)
+def _own_wandb_folders(tmp_path):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        os.environ[f"WANDB_{name}_DIR"] = str(tmp_path / name.lower())
+    yield
+    import wandb
+
+    wandb.teardown()
+
+
+def test_compare_logs_a_run_per_method_and_seed(project):
+    project.write(model="Hooked")
+    args = (
+        "--seeds",
+        2,
+        "--methods",
+        "[zero_shot,pstl]",
+        "--strategies",
+        "[Greedy]",
+        "--model.picture",
+        "true",
+    )
+    results = project.run("compare", "out", *WANDB, *args, "--trainer.logger.log_model", "true")
+
+    runs = logged_runs(project.folder / "out")
+    assert runs.keys() == {f"{name}-seed{seed}" for name in ("zero_shot", "pstl-Greedy") for seed in (0, 1)}
+    assert len({run.run.run_group for run in runs.values()}) == 1
+    run, result = runs["pstl-Greedy-seed1"], results[-1]
+    assert (run.config["method"], run.config["seed"]) == ("pstl", 1)
+    assert run.config["data"]["init_args"]["shift"] == 1.5
+    search = project.record("out/" + result["stages"]["search"])["curves"]["search"]
+    assert run.series("search/mutation") == [point["mutation"] for point in search]
+    assert run.series("search/fitness") == [point["fitness"] for point in search]
+    assert run.series("source/epoch") == run.series("target_lr0_02/epoch") == [1, 2, 3, 4, 5]
+    assert (run.axes["search/fitness"], run.axes["source/val_loss"]) == ("search/generation", "source/epoch")
+    assert run.series("test_full") == [result["test_full"]]
+    assert any(name.startswith("pictures/canvas") for name in run.history[-1])
+    assert [artifact.type for artifact in run.artifacts] == ["model"]
+
+
+def test_a_resumed_fit_continues_its_run(project):
+    os.environ["STOP"] = "SIGTERM target 2"
+    args = (
+        "fit",
+        "out",
+        *WANDB,
+        "--method",
+        "finetune",
+        "--trainer.logger.offline",
+        "true",
+        "--resume",
+        "true",
+    )
+    with pytest.raises(SystemExit):
+        project.run(*args)
+    del os.environ["STOP"]
+    project.run(*args)
+
+    [run] = logged_runs(project.folder / "out").values()
+    assert run.series("source/epoch") == [1, 2, 3, 4, 5]
+    assert set(run.series("target/epoch")) == {1, 2, 3, 4, 5}
+    assert not run.artifacts
+
+
+def test_the_sweep_runs_and_chooses_on_validation_data(project):
+    from pstl_lightning import cli
+
+    sweep = yaml.safe_load((shipped_configs() / "sweep.yaml").read_text())
+    command = sweep["command"][sweep["command"].index("fit") : -1]
+    choices = [f"--{name}={spec['values'][0]}" for name, spec in sweep["parameters"].items()]
+    os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID="chosen")
+    cli.main([*command, *choices, "--output=out", "--trainer.max_epochs=1", "--stages.search.max_epochs=2"])
+
+    [run] = logged_runs(project.folder / "out").values()
+    assert run.run.run_id == "chosen" and sweep["metric"]["name"] == "validation"
+    assert run.series("validation") == [project.results("out")["runs"][0]["validation"]]
