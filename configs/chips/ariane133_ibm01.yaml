@@ -1,0 +1,9 @@
+# Learn to place ariane133, then place ibm01. Another target: --data.designs chips/ibm02
+model:
+  class_path: MacroPlacer
+source:
+  class_path: NetlistDataModule
+  init_args: {designs: chips/ariane133}
+data:
+  class_path: NetlistDataModule
+  init_args: {designs: chips/ibm01}
