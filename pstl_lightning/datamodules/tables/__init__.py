@@ -1,0 +1,1 @@
+"""Readers for a cohort's tables. They import neither torch nor Lightning."""
