@@ -94,8 +94,10 @@ def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, Ligh
     reseed(seed, "module", "")
     module = config.build("model")
     weights.load_into(module)
-    if stage != "predict" and hasattr(module, "adapt_to"):
-        module.adapt_to(data)
+    # A module has attach_to if adapting it to the data would change the trained outputs being scored.
+    meet = getattr(module, "attach_to", None) or getattr(module, "adapt_to", None)
+    if stage != "predict" and meet:
+        meet(data)
     return trainer, module, data
 
 
