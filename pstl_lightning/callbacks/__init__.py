@@ -1,1 +1,5 @@
 """Callbacks: the search, and what observes a run."""
+
+from pstl_lightning.callbacks.parameter_search import ParameterSearch
+
+__all__ = ["ParameterSearch"]

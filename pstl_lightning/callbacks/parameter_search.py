@@ -1,0 +1,159 @@
+"""The callback that turns a ``Trainer.fit`` into a search."""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from pstl_lightning.callbacks.training_loss import TrainingLoss
+from pstl_lightning.errors import InputError
+from pstl_lightning.loop import SearchLoop
+from pstl_lightning.search import Problem, Strategy, Subspace
+from pstl_lightning.search.parameters import select_parameters
+from pstl_lightning.search.progress import Progress
+from pstl_lightning.search.ranks import Ranks
+from pstl_lightning.search.strategy import require_at_least
+
+if TYPE_CHECKING or not find_spec("lightning"):
+    _EitherCallback = Callback
+else:
+
+    class _EitherCallback(Callback, import_module("lightning.pytorch").Callback):
+        """A callback to both Lightning packages, whose classes are unrelated."""
+
+
+class ParameterSearch(_EitherCallback):
+    """Search a module's weights with forward passes, in place of gradient steps.
+
+    A generation is one epoch and one global step, so the Trainer's ``max_epochs`` sets their number.
+
+    Example::
+
+        Trainer(max_epochs=50, callbacks=[ParameterSearch(Greedy())]).fit(module, train_loader)
+
+    Args:
+        strategy: How to search. The default is ``Subspace()``.
+        parameters: Which parameters to search: shell-style patterns such as ``head.*``, or submodules'
+            names. The default is all. Frozen parameters are always left alone.
+        fitness: ``(module, batch) -> Tensor``, one number or one per sample; lower is better. It needs no
+            gradient, but must depend on the weights and the batch alone. The default is the module's
+            ``search_fitness(batch)`` if it has one, and otherwise its training loss in eval mode.
+        seed: Decides every random choice of the search.
+        incremental: Reuse cached activations where that is safe. False scores every candidate by a whole
+            forward pass, and finds the same winners.
+        cache_mb: The most memory, in MiB, for cached batches and activations. More data is streamed.
+
+    Raises:
+        InputError: From ``fit``, if a pattern matches no parameter or a checkpoint is of another search.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy | None = None,
+        *,
+        parameters: str | list[str] | None = None,
+        fitness: Callable[[Any, Any], Tensor] | None = None,
+        seed: int = 0,
+        incremental: bool = True,
+        cache_mb: int = 1024,
+    ) -> None:
+        require_at_least(0, cache_mb=cache_mb)
+        if not isinstance(strategy, Strategy | None):
+            raise InputError(f"strategy is {strategy!r}. Give an instance, such as Greedy() or Subspace().")
+        self.strategy = strategy or Subspace()
+        self.parameters, self.fitness, self.seed = parameters, fitness, seed
+        self.incremental, self.cache_mb = incremental, cache_mb
+        self._progress = Progress(self.strategy, seed)
+        self._loop: SearchLoop | None = None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Each generation's ``generation``, ``fitness``, ``mutation``, ``candidates`` and any ``val_fitness``."""
+        return self._progress.history
+
+    def summary(self) -> dict[str, Any]:
+        """Return ``credit``, ``candidates``, ``changed`` (relative, per tensor), ``rebuilt`` and ``notes``."""
+        return self._progress.summary()
+
+    def check(self, module: LightningModule) -> None:
+        """Raise ``InputError`` now if the search would find nothing to change in ``module``."""
+        select_parameters(module, self._patterns(module))
+
+    def _patterns(self, module: LightningModule) -> str | list[str] | None:
+        return getattr(module, "search_parameters", None) if self.parameters is None else self.parameters
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Install the search loop."""
+        if stage == "fit" and trainer.fit_loop.epoch_loop is not self._loop:
+            self._loop, self._progress = SearchLoop.install(trainer), Progress(self.strategy, self.seed)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check the patterns, now that the module has built its network."""
+        self.check(pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Load the data and start the strategy."""
+        loop = self._loop
+        assert loop is not None
+        train = loop.loader(self.seed, training=True)
+        assert train is not None
+        step, own = TrainingLoss(pl_module, loop), getattr(pl_module, "search_fitness", None)
+        by_step = self.fitness is None and own is None
+
+        def fitness(batch: Any, index: int) -> Any:
+            with trainer.precision_plugin.train_step_context():
+                if self.fitness is not None:
+                    return self.fitness(pl_module, batch)
+                return step(batch, index) if own is None else own(batch)
+
+        problem = Problem(
+            pl_module,
+            fitness,
+            train,
+            loop.loader(self.seed, training=False),
+            parameters=self._patterns(pl_module),
+            seed=self.seed,
+            incremental=self.incremental,
+            cache_bytes=self.cache_mb * 2**20,
+            ranks=Ranks(trainer.global_rank, trainer.world_size),
+        )
+        with step.muted():
+            self._progress.start(problem)
+
+        def generation() -> float:
+            with step.muted():
+                outcome = self._progress.advance(may_drift=by_step)
+            if by_step or (own is None and step.collects_outputs):
+                step.log_epoch(problem, changed=bool(outcome.mutation))
+            pl_module.log("fitness", outcome.fitness, prog_bar=True, batch_size=1)
+            if outcome.val_fitness is not None:
+                pl_module.log("val_fitness", outcome.val_fitness, prog_bar=True, batch_size=1)
+            return outcome.fitness
+
+        loop.begin(generation, problem.train.first.data)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Free the caches."""
+        self._progress.stop()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Free the caches. The state is that of the last whole generation."""
+        self._progress.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the search's state, as tensors and primitives."""
+        return self._progress.state_dict()
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Continue the checkpoint's search, or start one from its weights if it holds none."""
+        if trainer.state.fn != "fit" or self._loop is None:
+            return
+        self._progress = Progress(self.strategy, self.seed)
+        if state := checkpoint["callbacks"].get(self.state_key):
+            self._progress.load_state_dict(state)
+        self._loop.continue_from(len(self.history), checkpoint)

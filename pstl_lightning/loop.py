@@ -1,0 +1,179 @@
+"""The search as a Lightning loop. This is the only file that touches Lightning's private API."""
+
+import signal
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+import pytorch_lightning
+import torch
+from pytorch_lightning.loops import _TrainingEpochLoop
+
+from pstl_lightning.errors import InputError
+from pstl_lightning.search.batches import Loader
+from pstl_lightning.search.loaders import whole_loader
+
+
+class SearchLoop(_TrainingEpochLoop):
+    """Runs one generation in place of an epoch of gradient steps. To hooks it is an epoch of one batch."""
+
+    generation: Callable[[], float]
+    """Runs a generation, logs it and returns its fitness."""
+    first_batch: Any = None
+
+    @classmethod
+    def install(cls, trainer: Any) -> "SearchLoop":
+        """Put a search loop into a Trainer of either ``pytorch_lightning`` or ``lightning.pytorch``."""
+        old = trainer.fit_loop.epoch_loop
+        loop = _loop_class(_package(trainer))(trainer)
+        # The old loop holds the validation loader that fit() was given, and the step limits.
+        vars(loop).update(vars(old))
+        trainer.fit_loop.epoch_loop = loop
+        trainer.log_every_n_steps = min(trainer.log_every_n_steps, 1)
+        return loop
+
+    def continue_from(self, generations: int, checkpoint: dict[str, Any]) -> None:
+        """Count ``generations`` as done, wherever in an epoch the checkpoint was saved."""
+        checkpoint.pop("loops", None)
+        epochs, batches = self.trainer.fit_loop.epoch_progress, self.batch_progress
+        for tracker in (epochs.total, epochs.current, batches.total, self._steps().total):
+            vars(tracker).update(dict.fromkeys(vars(tracker), generations))
+        self._batches_that_stepped = generations
+
+    def _steps(self) -> Any:
+        if self.trainer.lightning_module.automatic_optimization:
+            return self.automatic_optimization.optim_progress.optimizer.step
+        return self.manual_optimization.optim_step_progress
+
+    def loader(self, seed: int, training: bool) -> Loader | None:
+        """Return the Trainer's training or validation data, whole on every rank and in a fixed order."""
+        trainer = self.trainer
+        source = (trainer.fit_loop if training else self.val_loop)._data_source
+        limit = trainer.limit_train_batches if training else trainer.limit_val_batches
+        if not source.is_defined() or limit == 0:
+            return None
+        combine = import_module(f"{_package(trainer).__name__}.utilities").CombinedLoader
+        given = source.dataloader()
+        if given is None or (isinstance(given, list | tuple) and not given):
+            return None
+        if not isinstance(given, combine):
+            given = combine(given, "max_size_cycle" if training else "sequential")
+
+        def load(copy: int) -> Iterator[Any]:
+            combined = combine(given.iterables, given._mode)
+            combined.flattened = [whole_loader(loader, seed, copy) for loader in given.flattened]
+            batches = iter(combined)
+            most = (
+                limit
+                if isinstance(limit, int)
+                else None
+                if limit == 1
+                else max(1, int(len(combined) * limit))
+            )
+            # Not islice(batches): a CombinedLoader starts again whenever iter() is called on it.
+            for batch, _, index in islice(iter(lambda: next(batches, None), None), most):
+                batch = trainer.precision_plugin.convert_input(batch)
+                batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=index)
+                yield trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+
+        return load
+
+    def begin(self, generation: Callable[[], float], first_batch: Any) -> None:
+        """Take the function that runs a generation, and the batch to show to hooks."""
+        self.generation, self.first_batch = generation, first_batch  # type: ignore[method-assign]
+        self.trainer.fit_loop.max_batches = 1
+
+    def step_arguments(self, batch: Any, index: int) -> list[Any]:
+        """Return the arguments of the module's ``training_step``, which may not take the batch's index."""
+        return list(self._build_kwargs(OrderedDict(), batch, index).values())
+
+    def run(self, data_fetcher: Any) -> None:
+        """Run a generation, then validate."""
+        trainer, progress = self.trainer, self.batch_progress
+        hooks = import_module(f"{_package(trainer).__name__}.trainer.call")
+        if trainer.world_size > 1:
+            self._broadcast_sigterm_tensor()
+        progress.reset_on_run()
+        self.val_loop.batch_progress.total.reset()
+        progress.is_last_batch = True
+        progress.increment_ready()
+        trainer._logger_connector.on_batch_start(self.first_batch)
+        hooks._call_callback_hooks(trainer, "on_train_batch_start", self.first_batch, 0)
+        hooks._call_lightning_module_hook(trainer, "on_train_batch_start", self.first_batch, 0)
+        progress.increment_started()
+
+        trainer.lightning_module._current_fx_name = "training_step"  # what self.log checks
+        with _interrupt_deferred(), trainer.profiler.profile("run_training_batch"):
+            outputs = {"loss": torch.tensor(self.generation())}
+            self._steps().increment_ready()
+            self._steps().increment_completed()
+        trainer.lightning_module._current_fx_name = None
+
+        progress.increment_processed()
+        hooks._call_callback_hooks(trainer, "on_train_batch_end", outputs, self.first_batch, 0)
+        hooks._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, self.first_batch, 0)
+        trainer._logger_connector.on_batch_end()
+        progress.increment_completed()
+        trainer._logger_connector.update_train_step_metrics()
+        self.on_advance_end(data_fetcher)
+        self.on_iteration_done()
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        return self._should_check_val_epoch()
+
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        """Do nothing: no optimizer steps."""
+
+    def teardown(self) -> None:
+        """Let go of the search's caches."""
+        vars(self).pop("generation", None)
+        self.first_batch = None
+        self._results.cpu()
+        self.val_loop.teardown()
+
+
+def _package(trainer: Any) -> ModuleType:
+    return (
+        pytorch_lightning
+        if isinstance(trainer, pytorch_lightning.Trainer)
+        else import_module("lightning.pytorch")
+    )
+
+
+@cache
+def _loop_class(package: ModuleType) -> type[SearchLoop]:
+    """The two packages' loops are unrelated classes, so the same methods are put on the other's base."""
+    if package is pytorch_lightning:
+        return SearchLoop
+    if not package.__version__.startswith("2.6."):
+        raise InputError(
+            f"ParameterSearch needs lightning 2.6, not {package.__version__}. Install 'lightning==2.6.*'."
+        )
+    return type("SearchLoop", (package.loops._TrainingEpochLoop,), dict(vars(SearchLoop)))
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Hold a first Ctrl-C back until the generation is over. A second one abandons the generation."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler, pressed = signal.getsignal(signal.SIGINT), []
+
+    def hold(*_: object) -> None:
+        pressed.append(True)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)

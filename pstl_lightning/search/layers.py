@@ -1,0 +1,168 @@
+"""The layers that a fitness runs, in the order in which it runs them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from math import ceil, prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from pstl_lightning.search.batches import Batch
+from pstl_lightning.search.parameters import bias_of, layer_names
+from pstl_lightning.search.problem import Problem
+from pstl_lightning.search.trace import map_arguments, returned_tensors
+
+Plain = nn.Linear | nn.Conv1d | nn.Conv2d
+Hook = Callable[[Tensor, Tensor], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A searched tensor and what one forward pass showed of it."""
+
+    weight: str
+    bias: str | None
+    """Its bias, if that is searched too."""
+    module: Plain | None = None
+    """Its module, if that is an ordinary linear or convolution layer, runs once, and alone uses the tensor."""
+    output_shape: tuple[int, ...] = ()
+    grid: tuple[int, ...] | None = None
+    """Channels, height and width, if its input is a flattened feature map."""
+
+    @property
+    def names(self) -> list[str]:
+        """Its searched parameters."""
+        return [self.weight, self.bias] if self.bias else [self.weight]
+
+    @contextmanager
+    def watched(self, hook: Hook) -> Iterator[None]:
+        """Call ``hook`` with the module's input and output. What it returns replaces the output."""
+        assert self.module is not None
+        with _hooked(self.module, hook):
+            yield
+
+    def input(self, problem: Problem, batch: Batch) -> Tensor:
+        """Return what the module is given for a batch."""
+        inputs: list[Tensor] = []
+        with self.watched(lambda given, _: inputs.append(given.float().clone())):
+            problem.fitness(batch)
+        return inputs[0]
+
+    def input_rows(self, inputs: Tensor) -> Tensor:
+        """Return the vectors that the filters meet: (samples x positions, weights per filter)."""
+        module = self.module
+        if isinstance(module, nn.Conv1d | nn.Conv2d):
+            sizes = [module.kernel_size, module.dilation, _padding(module), module.stride]
+            if isinstance(module, nn.Conv1d):
+                inputs, sizes = (
+                    inputs[:, :, None],
+                    [(one, *size) for one, size in zip((1, 1, 0, 1), sizes, strict=True)],
+                )
+            inputs = F.unfold(inputs, *sizes).transpose(1, 2)
+        return inputs.flatten(0, -2).float()
+
+    def some_rows(self, inputs: Tensor, most: int, random: torch.Generator) -> Tensor:
+        """Return up to ``most`` of :meth:`input_rows`, drawn at random."""
+        # A few samples at a time, because patches overlap and take many times the input's memory.
+        pieces = [inputs] if isinstance(self.module, nn.Linear) else inputs.split(8)
+        found = []
+        for piece in pieces:
+            rows, share = self.input_rows(piece), ceil(most * len(piece) / len(inputs))
+            found.append(
+                rows if len(rows) <= share else rows[torch.randperm(len(rows), generator=random)[:share]]
+            )
+        return torch.cat(found) if len(found) > 1 else found[0]
+
+    def rows_of(self, problem: Problem, batches: list[Batch], most: int, random: torch.Generator) -> Tensor:
+        """Return up to about ``most`` input rows from all of ``batches``."""
+        share = most / sum(batch.size for batch in batches)
+        return torch.cat(
+            [self.some_rows(self.input(problem, b), ceil(share * b.size), random) for b in batches]
+        )
+
+    def output_rows(self, outputs: Tensor) -> Tensor:
+        """Return outputs in the order of :meth:`input_rows`: (samples x positions, filters)."""
+        return (outputs if isinstance(self.module, nn.Linear) else outputs.movedim(1, -1)).flatten(0, -2)
+
+
+def _hooked(module: nn.Module, hook: Hook) -> Any:
+    return module.register_forward_hook(
+        lambda _, args, kwargs, output: hook((*args, *kwargs.values())[0], output), with_kwargs=True
+    )
+
+
+def _padding(module: nn.Conv1d | nn.Conv2d) -> tuple[int, ...]:
+    if not isinstance(module.padding, str):
+        return module.padding
+    spans = zip(module.dilation, module.kernel_size, strict=True)
+    return tuple(step * (size - 1) // 2 * (module.padding == "same") for step, size in spans)
+
+
+class _Uses(TorchFunctionMode):
+    """Notes which tensors are used, and the shape of the latest feature map that was flattened."""
+
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__()
+        self._names = names
+        self.used: list[str] = []
+        self.grid: tuple[int, ...] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if returned_tensors(result):
+            tensors: list[Tensor] = []
+            map_arguments(tensors.append, Tensor, (args, kwargs))
+            self.used += [self._names[id(tensor)] for tensor in tensors if id(tensor) in self._names]
+            if tensors and tensors[0].ndim == 4 and isinstance(result, Tensor) and result.ndim == 2:
+                self.grid = tuple(tensors[0].shape[1:]) if result.numel() == tensors[0].numel() else None
+        return result
+
+
+def find_layers(problem: Problem, batch: Batch) -> list[Layer]:
+    """Return the searched layers that a batch's fitness uses, the output layer last."""
+    names = {id(problem.parameters[name]): name for name in layer_names(problem.parameters)}
+    biases = {
+        name: bias_of(name) for name in names.values() if bias_of(name) in problem.parameters.keys() - {name}
+    }
+    uses, seen = _Uses(names), dict[str, tuple[Layer, Tensor, Tensor]]()
+
+    def note(module: Plain, inputs: Tensor, outputs: Tensor) -> None:
+        name, flat = names[id(module.weight)], uses.grid and inputs.shape[1:] == (prod(uses.grid),)
+        layer = Layer(name, biases.get(name), module, tuple(outputs.shape), uses.grid if flat else None)
+        seen[name], uses.grid = (layer, inputs[:1].clone(), outputs[:1].clone()), None
+
+    with ExitStack() as stack:
+        for module in problem.network.modules():
+            if isinstance(module, Plain) and id(module.weight) in names:
+                stack.enter_context(_hooked(module, partial(note, module)))
+        with uses:
+            problem.fitness(batch)
+    order = list(dict.fromkeys(reversed(uses.used)))[::-1] or list(
+        names.values()
+    )  # compiled code shows no use
+    return [
+        seen[name][0]
+        if name in seen and uses.used.count(name) == 1 and _is_ordinary(problem, *seen[name])
+        else Layer(name, biases.get(name))
+        for name in order
+    ]
+
+
+def _is_ordinary(problem: Problem, layer: Layer, inputs: Tensor, outputs: Tensor) -> bool:
+    """Groups, other paddings and subclasses with arithmetic of their own all fail this."""
+    assert layer.module is not None
+    weight, bias = layer.module.weight, layer.module.bias
+    if inputs.ndim < weight.ndim:
+        return False
+    rows, found = layer.input_rows(inputs), layer.output_rows(outputs).float()
+    if rows.shape != (len(found), weight[0].numel()):
+        return False
+    weights = (weight * problem.masks.get(layer.weight, 1)).flatten(1).float()
+    expected = F.linear(rows, weights, None if bias is None else bias.float())
+    # Wide enough for half precision.
+    return expected.shape == found.shape and bool((expected - found).norm() <= 0.03 * torch.norm(found))

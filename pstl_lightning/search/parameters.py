@@ -1,0 +1,56 @@
+"""Which of a network's parameters a search may change."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from pstl_lightning.errors import InputError
+
+
+def select_parameters(network: nn.Module, patterns: str | Sequence[str] | None = None) -> dict[str, Tensor]:
+    """Return the unfrozen parameters that match any pattern, by name. A shared parameter appears once.
+
+    A pattern is a shell-style one for a parameter's full name (``head.*``), or the name of a submodule.
+
+    Raises:
+        InputError: If a pattern matches no parameter, or only frozen ones.
+    """
+    every = dict(network.named_parameters(remove_duplicate=False))
+    chosen: set[int] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else ["*"] if patterns is None else patterns:
+        matches = [p for name, p in every.items() if _matches(name, pattern)]
+        if not matches:
+            names = ", ".join(every if len(every) <= 8 else [*list(every)[:4], "...", *list(every)[-4:]])
+            raise InputError(f"parameters: {pattern!r} matches no parameter. Match one of: {names}.")
+        if not any(p.requires_grad for p in matches):
+            raise InputError(f"parameters: all that {pattern!r} matches is frozen. Unfreeze what to search.")
+        chosen.update(id(p) for p in matches if p.requires_grad)
+    if not chosen:
+        raise InputError("parameters: the list is empty. Give a name pattern, such as '*'.")
+    return {name: p for name, p in network.named_parameters() if id(p) in chosen}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def bias_of(weight: str) -> str:
+    """Return the name that torch gives the bias that goes with a weight, as in ``lstm.bias_hh_l0``."""
+    return "bias".join(weight.rsplit("weight", 1))
+
+
+def layer_names(parameters: dict[str, Tensor]) -> list[str]:
+    """Return the tensors that count as layers: all but the biases whose weights are searched too."""
+    biases = {bias_of(name) for name in parameters if bias_of(name) != name}
+    return [name for name, tensor in parameters.items() if name not in biases and tensor.numel()]
+
+
+def connection_masks(network: nn.Module, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the buffers named ``<parameter>_mask``: a search leaves a weight alone where its mask is 0."""
+    buffers = dict(network.named_buffers())
+    return {
+        name: mask != 0
+        for name, tensor in parameters.items()
+        if (mask := buffers.get(f"{name}_mask")) is not None and mask.shape == tensor.shape
+    }

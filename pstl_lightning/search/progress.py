@@ -1,0 +1,123 @@
+"""A search from its first generation to its last, across checkpoints."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from pstl_lightning.errors import InputError
+from pstl_lightning.search.batches import map_tensors
+from pstl_lightning.search.problem import Problem
+from pstl_lightning.search.strategy import Outcome, Search, Strategy
+
+FORMAT = 1
+
+
+class Progress:
+    """Runs a strategy's generations and keeps their record. It outlives the caches of any one fit."""
+
+    def __init__(self, strategy: Strategy, seed: int) -> None:
+        self._strategy = strategy
+        self._settings = {"strategy": type(strategy).__name__, "seed": seed} | {
+            name: value
+            for name, value in vars(strategy).items()
+            if name != "generations" and isinstance(value, int | float | str | None)
+        }
+        self.history: list[dict[str, Any]] = []
+        self._saved: dict[str, Any] = {}
+        self._live: tuple[Problem, Search] | None = None
+        self._mark: float | None = None
+
+    def start(self, problem: Problem) -> None:
+        """Begin, or continue from the loaded state."""
+        self._check({"parameters": list(problem.parameters)}, self._saved)
+        saved = map_tensors(lambda tensor: tensor.to(problem.device), self._saved)
+        problem.originals = saved.get("originals", {})
+        with problem.scoring():
+            self._live = problem, self._strategy.start(problem, saved.get("search"))
+
+    def advance(self, may_drift: bool = False) -> Outcome:
+        """Run a generation.
+
+        Args:
+            may_drift: Whether the fitness can change between generations, as a loss with a schedule does.
+                A few samples are then scored before and after each, and a change empties the caches.
+        """
+        assert self._live is not None
+        problem, search = self._live
+        with problem.scoring():
+            if may_drift and self._mark is not None and not _same(_probe(problem), self._mark):
+                search.refresh()
+            outcome = search.advance(len(self.history))
+            entry = {name: value for name, value in asdict(outcome).items() if value is not None}
+            self.history.append({"generation": len(self.history), **entry})
+            self._mark = None
+            self._mark = _probe(problem) if may_drift else None
+        return outcome
+
+    def stop(self) -> None:
+        """Free the caches, keeping the state."""
+        self._saved, self._live = map_tensors(Tensor.cpu, self.state_dict()), None
+
+    def summary(self) -> dict[str, Any]:
+        """Return what the search changed and what it has to say, as primitives."""
+        if self._live is None:
+            return dict(self._saved.get("summary", {}))
+        problem, search = self._live
+        changed = {
+            name: float((problem.parameters[name].detach().to(first) - first).norm() / (first.norm() or 1))
+            for name in problem.parameters
+            if (first := problem.originals.get(name)) is not None
+        }
+        return {
+            "candidates": sum(entry["candidates"] for entry in self.history),
+            "changed": {name: change for name, change in changed.items() if change},
+            **asdict(search.findings()),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state as tensors and primitives."""
+        if self._live is None:
+            return self._saved
+        problem, search = self._live
+        return {
+            "format": FORMAT,
+            "settings": self._settings,
+            "parameters": list(problem.parameters),
+            "history": list(self.history),
+            "mark": self._mark,
+            "originals": dict(problem.originals),
+            "search": search.state_dict(),
+            "summary": self.summary(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the state of an earlier search with the same settings."""
+        if state.get("format") != FORMAT:
+            raise InputError(
+                f"The checkpoint's search has format {state.get('format')}, and this release reads {FORMAT}. "
+                "Upgrade pstl_lightning."
+            )
+        self._check(self._settings, state["settings"])
+        self._saved, self.history, self._mark = state, list(state["history"]), state["mark"]
+
+    @staticmethod
+    def _check(now: dict[str, Any], saved: dict[str, Any]) -> None:
+        for name, value in now.items():
+            if saved.get(name, value) != value:
+                raise InputError(
+                    f"The checkpoint's search has {name}={saved[name]!r}, and this one {value!r}. Resume with "
+                    "the same settings, or load only its weights to start a new search."
+                )
+
+
+def _probe(problem: Problem) -> float:
+    try:
+        return problem.mean_fitness([problem.train.first.head(2)])
+    except Exception:  # users' code that needs a whole batch can fail in any way
+        return problem.mean_fitness([problem.train.first])
+
+
+def _same(now: float, before: float) -> bool:
+    return math.isclose(now, before, rel_tol=1e-6) or (math.isnan(now) and math.isnan(before))

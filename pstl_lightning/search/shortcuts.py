@@ -1,0 +1,125 @@
+"""Arithmetic that gets a mutated layer's effect from cached values instead of running the layer again.
+
+A filter mutation changes one channel. That channel is carried alone through the calls that treat channels
+separately, and the next layer adds only the difference that it makes. One scalar on a whole layer is a
+rescaling or a rank-one change of its cached output.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+from pstl_lightning.search.mutation import Mutation
+from pstl_lightning.search.trace import Call, Slot, Trace
+
+_ELEMENTWISE = {"relu", "relu_", "relu6", "leaky_relu", "gelu", "silu", "elu", "tanh", "sigmoid", "hardswish"}
+_ELEMENTWISE |= {"hardtanh", "mish", "add", "add_", "__iadd__", "contiguous", "clone"}
+_POOLING = {f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for n in (1, 2, 3)}
+_FLATTENING = {"flatten", "view", "reshape"}
+LAYERS = {"linear", "conv1d", "conv2d", "conv3d"}
+
+
+@dataclass(frozen=True)
+class Channels:
+    """A tensor that equals its cached value except in a run of channels, along axis 1."""
+
+    start: int
+    values: Tensor
+
+    def of(self, tensor: Tensor, axis: int = 1) -> Tensor:
+        """Return the same run of another tensor."""
+        return tensor.narrow(axis, self.start, self.values.shape[1])
+
+    def over(self, cached: Tensor) -> Tensor:
+        """Return the whole tensor."""
+        whole = cached.clone()
+        self.of(whole).copy_(self.values)
+        return whole
+
+
+def is_layer(trace: Trace, call: Call) -> bool:
+    """Tell whether a call is a linear map with channels on axis 1, each output seeing every input."""
+    if call.name not in LAYERS or len(call.args) < 2 or call.argument(6, "groups", 1) != 1:
+        return False
+    return len(trace.shapes[call.args[0].index]) == len(trace.shapes[call.args[1].index]) > 1
+
+
+def _is_norm(call: Call) -> bool:
+    return call.name == "batch_norm" and not call.argument(5, "training", False)
+
+
+def carries_channels(trace: Trace, call: Call) -> bool:
+    """Tell whether each channel of a call's output depends only on the same channel of its inputs."""
+    if len(call.outputs) != 1:
+        return False
+    given, made = trace.shapes[call.inputs[0]], trace.shapes[call.outputs[0]]
+    if call.name in _FLATTENING:
+        return len(given) > 1 and made == (given[0], prod(given[1:]))
+    if call.name in _POOLING:
+        return len(given) == int(call.name[-2]) + 2
+    same_shapes = len(made) > 1 and all(trace.shapes[slot] == made for slot in call.inputs)
+    return _is_norm(call) or (call.name in _ELEMENTWISE and same_shapes)
+
+
+def carry(call: Call, changed: Mapping[int, Channels], values: Mapping[int, Tensor]) -> Channels:
+    """Run a call for which :func:`carries_channels` holds on the changed channels alone."""
+    run = next(iter(changed.values()))
+    if call.name in _FLATTENING:
+        return Channels(run.start * prod(run.values.shape[2:]), run.values.flatten(1))
+
+    def value(slot: int) -> Tensor:
+        return (
+            changed[slot].values if slot in changed else run.of(values[slot], min(values[slot].ndim - 1, 1))
+        )
+
+    return Channels(run.start, call.evaluate(value))
+
+
+def _product(call: Call, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    kwargs = {key: value for key, value in call.kwargs.items() if key != "bias"}
+    result: Tensor = call.function(inputs, weight, bias, *call.args[3:], **kwargs)
+    return result
+
+
+def _bias(call: Call, values: Mapping[int, Tensor]) -> Tensor | None:
+    slot = call.argument(2, "bias")
+    return values[slot.index] if isinstance(slot, Slot) else None
+
+
+def absorb(
+    call: Call, changed: Channels, values: Mapping[int, Tensor], cached: Mapping[int, Tensor]
+) -> Tensor:
+    """Return a layer's output when only some channels of its input differ from the cached ones."""
+    difference = changed.values - changed.of(cached[call.inputs[0]])
+    return _product(call, difference, changed.of(values[call.args[1].index])).add_(cached[call.outputs[0]])
+
+
+def mutated_output(
+    trace: Trace, call: Call, mutation: Mutation, values: Mapping[int, Tensor], cached: Mapping[int, Tensor]
+) -> Channels | Tensor | None:
+    """Return the output of a call whose only changed input is the mutated tensor, if there is a short way."""
+    inputs, slot = values[call.inputs[0]], trace.parameters[mutation.tensor]
+    if _is_norm(call) and mutation.filter is not None:
+        run = Channels(mutation.filter, inputs.narrow(1, mutation.filter, 1))
+        return carry(call, {call.inputs[0]: run}, values)
+    if not is_layer(trace, call):
+        return None
+    weight, bias = values[call.args[1].index], _bias(call, values)
+    if mutation.filter is not None:
+        one = slice(mutation.filter, mutation.filter + 1)
+        return Channels(
+            mutation.filter, _product(call, inputs, weight[one], None if bias is None else bias[one])
+        )
+    before = cached.get(call.outputs[0])
+    if before is None or mutation.draws == "weight" or call.args[1].index != slot:
+        return None
+    if mutation.operation in ("add", "subtract"):
+        step = mutation.scalar if mutation.operation == "add" else -mutation.scalar
+        return before + _product(call, inputs, torch.full_like(weight[:1], step))
+    factor = mutation.scalar if mutation.operation == "multiply" else 1 / mutation.scalar
+    if bias is None:
+        return before * factor
+    return torch.add((bias * (1 - factor)).view(-1, *[1] * (before.ndim - 2)), before, alpha=factor)
