@@ -7,5 +7,6 @@ source:
 data:
   class_path: HandwrittenDigitsDataModule
   init_args: {train_size: 100}
-trainer:
-  max_epochs: 30
+trainer: {max_epochs: 30}
+stages:
+  source: {max_epochs: 12}

@@ -6,7 +6,9 @@ model:
   init_args: {backbone: stochasticnet, transfer: convolutions}
 source:
   class_path: CIFAR10DataModule
-  init_args: {split: enough}
+  init_args: {split: enough, batch_size: 64}
 data:
   class_path: STL10DataModule
   init_args: {split: enough, train_size: 1000}
+stages:
+  source: {max_epochs: 40}

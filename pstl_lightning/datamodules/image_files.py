@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from pstl_lightning.datamodules.image_sets import Indices, digest
@@ -116,7 +116,7 @@ def _decode(path: Path) -> NDArray[Any]:
         if image.has_transparency_data:
             return remove_alpha(np.asarray(image.convert("RGBA")))
         return np.atleast_3d(np.asarray(image.convert("L" if image.mode in ("1", "L") else "RGB")))
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise _unreadable(path, "it is empty, damaged or in a format that Pillow cannot read") from error
     except Exception as error:  # A damaged file fails anywhere in Pillow's decoders.
         raise _unreadable(path, error) from error

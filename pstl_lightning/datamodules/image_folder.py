@@ -123,7 +123,7 @@ def _read_classes(roots: Sequence[Path], skip: Path | None = None, like: ImageSe
             paths += found
             labels += [label] * len(found)
         if paths and (loose := sum(map(_is_image, files))):
-            _notice(f"{root}: ignoring {loose} image(s) that lie in no class folder.")
+            log.warning(f"{root}: ignoring {loose} image(s) that lie in no class folder.")
     if not paths:
         raise InputError(
             f"{roots[0]} has no class folders with images. Put each image in a folder named for its class, "
@@ -165,8 +165,3 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
 
 def _is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
-
-
-@lru_cache
-def _notice(message: str) -> None:
-    log.warning(message)

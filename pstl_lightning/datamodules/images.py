@@ -22,6 +22,7 @@ from pstl_lightning.seeding import run_seed
 
 log = logging.getLogger(__name__)
 
+LABELLED = ("train", "val")
 EVALUATION_PIXELS = 2**17
 
 
@@ -68,6 +69,7 @@ class ImageDataModule(LightningDataModule, ABC):
         self.seed = run_seed()
         self._target: ImageDataModule | None = None
         self._saved: dict[str, Any] = {}
+        self._seen: Indices = np.empty(0, np.int64)
 
     @abstractmethod
     def read(self) -> tuple[ImageSet, ImageSet | None]:
@@ -104,42 +106,54 @@ class ImageDataModule(LightningDataModule, ABC):
     def indices(self) -> Split:
         """The split: a loaded checkpoint's if it was made on the same images, else drawn from the seed."""
         if self._saved.get("fingerprint") == self._fingerprint:
-            return Split(*(self._saved[part].numpy().astype(np.int64) for part in Split._fields))
+            return self._unseen(Split(*(self._saved[part].long().numpy() for part in Split._fields)))
         pool, test = self._sets
         barred = [np.empty(0, np.int64) if test is None else test.pictures.digests]
         if self._target is not None:
-            barred.append(self._target._digests("val", "full_test"))
+            barred.append(self._target.digests("val", "full_test"))
         usable = distinct(pool.pictures.digests, np.concatenate(barred))
         split = self.plan.draw(pool, test, usable, self.seed)
         if len(usable) < len(pool):
-            left_out = len(pool) - len(usable)
-            log.info("%s: left out %d images that are repeats or held out elsewhere.", pool.origin, left_out)
-        return self._after_checkpoint(split, usable) if self._saved else split
+            log.warning(f"{pool.origin}: left out {len(pool) - len(usable)} repeated or held-out images.")
+        if self._saved:
+            # The images have changed since the checkpoint. Those that remain keep their roles.
+            roles = [self._saved[f"{part}_digests"].numpy() for part in LABELLED]
+            train, val = (np.flatnonzero(np.isin(pool.pictures.digests, role)) for role in roles)
+            if len(train) and len(val):
+                split = split._replace(train=train, val=val, full_test=split.full_test if test else usable)
+        return self._unseen(split)
 
-    def _after_checkpoint(self, split: Split, usable: Indices) -> Split:
-        """The images have changed since the checkpoint: keep its roles, and test on nothing that it saw."""
-        pool, own_test = self._sets
-        seen = [self._saved[f"{part}_digests"].numpy() for part in ("train", "val")]
-        train, val = (np.flatnonzero(np.isin(pool.pictures.digests, digests)) for digests in seen)
-        if len(train) and len(val):
-            split = split._replace(train=train, val=val, full_test=split.full_test if own_test else usable)
-        fresh = ~np.isin(self._tested.pictures.digests, np.concatenate(seen))
+    def digests(self, *parts: str) -> Indices:
+        """Return the hashes of the pictures in these parts of the split."""
+        sets = {"train": self._sets[0], "val": self._sets[0], "full_test": self._tested}
+        return np.concatenate([sets[part].pictures.digests[getattr(self.indices, part)] for part in parts])
+
+    def never_test_on(self, digests: Indices) -> None:
+        """Drop from the test sets the pictures that a network has already learnt from."""
+        self._seen = np.union1d(self._seen, digests)
+        if "indices" in vars(self):
+            self.indices = self._unseen(self.indices)
+
+    def _unseen(self, split: Split) -> Split:
+        fresh, origin = ~np.isin(self._tested.pictures.digests, self._seen), self._tested.origin
         test, full_test = (part[fresh[part]] for part in (split.test, split.full_test))
+        if (len(test), len(full_test)) == (len(split.test), len(split.full_test)):
+            return split
         if not len(full_test):
-            raise InputError(
-                f"{self._tested.origin}: the checkpoint was trained on every test image. Give other images."
-            )
+            raise InputError(f"{origin}: the weights were trained on every test image. Give other images.")
+        log.warning(f"{origin}: testing on the {len(full_test)} images that the weights were not trained on.")
         return split._replace(test=test if len(test) else full_test, full_test=full_test)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {part: torch.from_numpy(indices).int() for part, indices in self.indices._asdict().items()}
-        seen = {f"{part}_digests": torch.from_numpy(self._digests(part)) for part in ("train", "val")}
+        seen = {f"{part}_digests": torch.from_numpy(self.digests(part)) for part in LABELLED}
         return {"seed": self.seed, "fingerprint": self._fingerprint, **parts, **seen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = {key: it.cpu() if torch.is_tensor(it) else it for key, it in state_dict.items()}
         self.seed = state_dict["seed"]
         vars(self).pop("indices", None)
+        self.never_test_on(np.concatenate([self._saved[f"{part}_digests"].numpy() for part in LABELLED]))
 
     def train_dataloader(self) -> DataLoader[Sample]:
         images = ImageDataset(
@@ -148,7 +162,7 @@ class ImageDataModule(LightningDataModule, ABC):
         sampler = AugmentingSampler(images)
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.
-            sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+            sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
         batch_size = self.batch_size or (32 if len(images) <= 5000 else 128)
         # BatchNorm cannot train on a last batch of one image.
         lone = len(sampler) > batch_size and len(sampler) % batch_size == 1
@@ -197,7 +211,3 @@ class ImageDataModule(LightningDataModule, ABC):
     def _fingerprint(self) -> str:
         parts = [part for images in self._sets if images for part in (images.pictures.digests, images.labels)]
         return hashlib.sha256(np.concatenate(parts).data).hexdigest()
-
-    def _digests(self, *parts: str) -> Indices:
-        sets = {"train": self._sets[0], "val": self._sets[0], "full_test": self._tested}
-        return np.concatenate([sets[part].pictures.digests[getattr(self.indices, part)] for part in parts])

@@ -62,7 +62,7 @@ class PublicDataModule(ImageDataModule):
         root = self._root()
         if not _all_exist(root, self.files):
             train, test = read_npz_pair(root / self.arrays[0], root / self.arrays[1])
-            _announce(f"{self.title}: using the {len(train):,} training images of {train.origin}.")
+            log.info(f"{train.origin} ({len(train):,} images) stands in for the official {self.title}.")
             return train, test
         versions = tuple((root / name).stat().st_ctime_ns for name in self.files)
         return _read_official(type(self), root, versions)
@@ -80,11 +80,6 @@ class PublicDataModule(ImageDataModule):
 
 def _all_exist(root: Path, names: tuple[str, ...]) -> bool:
     return bool(names) and all((root / name).exists() for name in names)
-
-
-@lru_cache
-def _announce(message: str) -> None:
-    log.info(message)
 
 
 @lru_cache(maxsize=2)  # Every stage builds its DataModules anew.

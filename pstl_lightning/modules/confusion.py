@@ -1,15 +1,14 @@
 """The image domain's picture."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pstl_lightning.files import atomic_write
+from pstl_lightning.modules.pictures import save_picture, shortened
 
-MAX_NUMBERED, MAX_NAMED, MAX_NAME_LENGTH = 20, 60, 24
+MAX_NUMBERED, MAX_NAMED = 20, 60
 
 
 def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path) -> None:
@@ -26,20 +25,14 @@ def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path
     title = f"{counts.trace() / counts.sum():.1%} right of {counts.sum():,} held-out images"
     axes.set(xlabel="predicted class", ylabel="true class", title=title)
     if len(classes) <= MAX_NAMED:
-        names = [_shortened(name) for name in classes]
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
-        axes.set_xticks(range(len(names)), names, parse_math=False, fontsize=9, **slant)
+        names = [shortened(name) for name in classes]
+        axes.set_xticks(range(len(names)), names, parse_math=False, fontsize=9)
+        if max(map(len, names)) > 3:
+            for label in axes.get_xticklabels():
+                label.set(rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(names)), names, parse_math=False, fontsize=9)
     if len(classes) <= MAX_NUMBERED:
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
-    with atomic_write(path) as partial, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(partial, format="png", dpi=100)
-
-
-def _shortened(name: str) -> str:
-    name = " ".join(name.split())
-    half = MAX_NAME_LENGTH // 2
-    return name if len(name) <= MAX_NAME_LENGTH else f"{name[:half]}…{name[1 - half :]}"
+    save_picture(figure, path)

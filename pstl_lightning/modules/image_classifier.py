@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from pstl_lightning.datamodules.image_dataset import ImageDataset
-from pstl_lightning.datamodules.images import ImageDataModule
+from pstl_lightning.datamodules.images import LABELLED, ImageDataModule
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules.confusion import draw_confusion
 from pstl_lightning.modules.image_network import ImageNetworkModule
@@ -71,6 +72,7 @@ class ImageClassifier(ImageNetworkModule):
         self.learning_rates = self._chosen_rates or (PRETRAINED_RATES if self.pretrained else LEARNING_RATES)
         self.learning_rate = learning_rate or sorted(self.learning_rates)[len(self.learning_rates) // 2]
         self._train_images = 1
+        self._built_while_scoring = False
         self._scorecards: list[Scorecard] = []
         self._loaders: list[Any] = []
         if classes:
@@ -78,10 +80,17 @@ class ImageClassifier(ImageNetworkModule):
 
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Give the network this data's classes, and the data this network's image size."""
-        self._share_preprocessing(datamodule)
+        self._share(datamodule)
         loader = datamodule.train_dataloader()
         self.set_classes(_classes_of(loader))
         self._train_images = len(loader.dataset)
+
+    def attach_to(self, datamodule: LightningDataModule) -> None:
+        """Get ready to be scored on this data. Outputs that have names stay as they are."""
+        if self.classes and self._named:
+            self._share(datamodule)
+        else:
+            self.adapt_to(datamodule)
 
     def begin_stage(self, stage: str, method: str) -> None:
         if method == "scratch":
@@ -109,7 +118,7 @@ class ImageClassifier(ImageNetworkModule):
         """Fit the output layer alone, by cross-validated logistic regression on augmented copies."""
         head = self.network.get_submodule(output_tensors(self.backbone)[0].rpartition(".")[0])
         probe(self, head, datamodule.train_dataloader())
-        self._loaders, self._scorecards = [], []
+        self._learn_from(datamodule)
 
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Draw the confusion matrix of all held-out images, from the last test if it was on them."""
@@ -128,7 +137,7 @@ class ImageClassifier(ImageNetworkModule):
 
     def setup(self, stage: str) -> None:
         datamodule = self._datamodule()
-        self._share_preprocessing(datamodule)
+        self._share(datamodule)
         if stage != "fit":
             return
         if isinstance(datamodule, ImageDataModule):
@@ -137,9 +146,15 @@ class ImageClassifier(ImageNetworkModule):
             self.trainer.fit_loop.setup_data()
             self.set_classes(_classes_of(self.trainer.train_dataloader))
 
+    def teardown(self, stage: str) -> None:
+        # Lightning takes out of eval mode only the layers that existed when it began to score.
+        if self._built_while_scoring:
+            self._built_while_scoring = False
+            self.train(self.training)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._share_preprocessing(self._datamodule())
+        self._share(self._datamodule())
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
@@ -157,7 +172,7 @@ class ImageClassifier(ImageNetworkModule):
         return min(step / min(WARM_UP_STEPS, max(decay_from, 1)), 1.0, math.sqrt(decay_from / step))
 
     def on_train_start(self) -> None:
-        self._loaders, self._scorecards = [], []
+        self._learn_from(self._datamodule())
         dataset = getattr(self.trainer.train_dataloader, "dataset", None)
         if isinstance(dataset, ImageDataset) and dataset.classes != self.classes:
             raise InputError("The network has other classes than the data. Call adapt_to(datamodule) first.")
@@ -197,7 +212,7 @@ class ImageClassifier(ImageNetworkModule):
         self._loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
         if not self.classes:
             self.set_classes(_classes_of(self._loaders[0]))
-            self.network.eval()
+            self._built_while_scoring = True
         self._scorecards = [self._scorecard(loader, confusion) for loader in self._loaders]
 
     def _scorecard(self, loader: Any, confusion: bool) -> Scorecard:
@@ -220,9 +235,15 @@ class ImageClassifier(ImageNetworkModule):
         except RuntimeError:  # No Trainer is attached.
             return None
 
-    def _share_preprocessing(self, datamodule: LightningDataModule | None) -> None:
+    def _share(self, datamodule: LightningDataModule | None) -> None:
         if isinstance(datamodule, ImageDataModule):
             datamodule.preprocessing = self.preprocessing
+            datamodule.never_test_on(self.trained_on)
+
+    def _learn_from(self, datamodule: LightningDataModule | None) -> None:
+        if isinstance(datamodule, ImageDataModule):
+            self.trained_on = np.union1d(self.trained_on, datamodule.digests(*LABELLED))
+        self._loaders, self._scorecards = [], []
 
 
 def _classes_of(loader: Any) -> list[str]:

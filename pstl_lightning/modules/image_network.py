@@ -5,14 +5,16 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pstl_lightning.datamodules.class_names import match_classes
+from pstl_lightning.datamodules.image_sets import Indices
 from pstl_lightning.errors import InputError
-from pstl_lightning.modules.image_weights import class_names, load_network, seeded
+from pstl_lightning.modules.image_weights import class_names, load_network, seeded, trained_on
 from pstl_lightning.networks.backbones import Backbone, OwnBackbone, find_backbone
 from pstl_lightning.networks.heads import output_tensors, select_outputs
 from pstl_lightning.seeding import derive_seed, run_seed
@@ -21,7 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class ImageNetworkModule(LightningModule):
-    """A backbone with named outputs. ``network`` exists once ``classes`` is not empty."""
+    """A backbone with named outputs. ``network`` exists once ``classes`` is not empty.
+
+    ``trained_on`` holds a hash of each picture that the weights have learnt from. It travels with them, so
+    that no later split can test on one.
+    """
 
     network: nn.Module
     pixel_mean: Tensor
@@ -38,6 +44,7 @@ class ImageNetworkModule(LightningModule):
             )
         self.pretrained = published if pretrained is None else pretrained
         self.classes: list[str] = []
+        self.trained_on: Indices = np.empty(0, np.int64)
         self._named = True
 
     def forward(self, images: Tensor) -> Tensor:
@@ -58,7 +65,7 @@ class ImageNetworkModule(LightningModule):
             self.draw_network(classes)
         rows = match_classes(classes, self.classes)
         if not self._named and len(classes) == len(self.classes):
-            log.warning("The weights do not name their classes: taking them to be %s.", ", ".join(classes))
+            log.warning(f"The weights do not name their classes: taking them to be {', '.join(classes)}.")
             rows = list(range(len(classes)))
         if rows != list(range(len(self.classes))):
             with torch.inference_mode(False):
@@ -69,7 +76,7 @@ class ImageNetworkModule(LightningModule):
     def draw_network(self, classes: Sequence[str]) -> None:
         """Replace the network by one with random weights, drawn from the run's seed."""
         with seeded("network"):
-            self.network = self.backbone.checked_build(len(classes)).to(self.pixel_mean)
+            self.network = self.backbone.checked_build(len(classes)).to(self.pixel_mean).train(self.training)
         self.classes, self._named = list(classes), True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -77,6 +84,7 @@ class ImageNetworkModule(LightningModule):
             "backbone": self.backbone.name,
             "image_size": self.backbone.image_size,
             "classes": list(self.classes),
+            "trained_on": torch.tensor(self.trained_on),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -92,6 +100,7 @@ class ImageNetworkModule(LightningModule):
         if self.backbone != before or len(saved["classes"]) != len(self.classes):
             self.draw_network(saved["classes"])
         self.classes, self._named = list(saved["classes"]), True
+        self.trained_on = saved["trained_on"].cpu().numpy()
 
     def import_weights(self, state_dict: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         """Take the weights of a file from ``export_weights``, timm, torchvision or plain torch."""
@@ -110,15 +119,16 @@ class ImageNetworkModule(LightningModule):
             "image_size": str(self.backbone.image_size or "default"),
             "classes": json.dumps(self.classes),
             "preprocessing": json.dumps(vars(self.preprocessing)),
+            "trained_on": self.trained_on.astype(">i8").tobytes().hex(),
         }
 
     def _load(self, weights: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         with torch.inference_mode(False):
             network, outputs = load_network(self.backbone, weights)
-            self.network = network.to(self.pixel_mean)
+            self.network = network.to(self.pixel_mean).train(self.training)
         names = class_names(self.backbone, outputs, metadata)
         self.classes = names or [f"output {index}" for index in range(outputs or 1)]
-        self._named = names is not None
+        self._named, self.trained_on = names is not None, trained_on(metadata)
 
     def _adopt(self, name: str, image_size: int | None) -> None:
         """Take the input size that saved weights were made for, unless the user chose one."""

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pstl_lightning.datamodules.image_sets import Indices
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.backbones import Backbone, OwnBackbone, imagenet_classes
 from pstl_lightning.networks.heads import output_tensors
@@ -66,6 +68,14 @@ def class_names(backbone: Backbone, outputs: int, metadata: Mapping[str, str]) -
             f"The weights' metadata 'classes' is not a JSON list of {outputs} names. Correct or remove it."
         )
     return [str(name) for name in names]
+
+
+def trained_on(metadata: Mapping[str, str]) -> Indices:
+    """Return the picture hashes that ``export_weights`` wrote. Other programs' files have none."""
+    try:
+        return np.frombuffer(bytes.fromhex(metadata.get("trained_on", "")), ">i8").astype(np.int64)
+    except ValueError:
+        return np.empty(0, np.int64)
 
 
 def _unwrapped(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -73,7 +73,8 @@ class Backbone(ABC):
 
 class OwnBackbone(Backbone):
     def build(self, num_classes: int) -> nn.Module:
-        return OWN_NETWORKS[self.name](num_classes, self.preprocessing.size)
+        network: nn.Module = OWN_NETWORKS[self.name](num_classes, self.preprocessing.size)
+        return network
 
     def _own_preprocessing(self) -> Preprocessing:
         return Preprocessing()

@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, log_loss
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from pstl_lightning import Greedy, ParameterSearch
 from pstl_lightning.datamodules import ArrayDataModule, HandwrittenDigitsDataModule
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules import ImageClassifier, image_classifier
@@ -107,6 +108,20 @@ def test_a_resumed_fit_ends_with_the_same_bits(tmp_path, workers):
     data = array_data(tmp_path, num_workers=workers)
     quiet_trainer(max_epochs=3).fit(resumed, data, ckpt_path=tmp_path / "epoch=1.ckpt", weights_only=True)
     assert same_weights(whole, resumed)
+
+
+def test_a_search_runs_on_it_in_a_plain_trainer(tmp_path):
+    module, data = small(), array_data(tmp_path, augment=0)
+    quiet_trainer(max_epochs=5, callbacks=[ParameterSearch(Greedy(), seed=0)]).fit(module, data)
+    batch = everything(data.train_dataloader())
+    assert module.search_fitness(batch).mean() < small(classes=3).search_fitness(batch).mean()
+
+
+def test_a_network_built_late_takes_the_modules_mode(tmp_path):
+    waiting, validated = small().eval(), small()
+    waiting.adapt_to(array_data(tmp_path))
+    quiet_trainer().validate(validated, array_data(tmp_path), verbose=False)
+    assert (waiting.network.training, validated.network.training) == (False, True)
 
 
 def test_it_trains_in_bfloat16(tmp_path):

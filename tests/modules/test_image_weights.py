@@ -5,6 +5,7 @@ import json
 import pytest
 import timm
 import torch
+from pytorch_lightning import seed_everything
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision import models
@@ -132,3 +133,24 @@ def test_the_published_resnet18_gives_timms_own_logits():
     theirs, images = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), torch.rand(1, 3, 64, 64)
     mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     torch.testing.assert_close(module(images), theirs((images - mean) / std)[:, [281, 1]])
+
+
+@pytest.mark.parametrize("carrier", ["checkpoint", "export"])
+def test_weights_are_never_tested_on_pictures_that_they_learnt_from(tmp_path, carrier):
+    module, trainer, first = (
+        ImageClassifier(image_size=8),
+        quiet_trainer(),
+        array_data(tmp_path, train_size=30),
+    )
+    trainer.fit(module, first)
+    trainer.save_checkpoint(tmp_path / "model.ckpt")
+    later = ImageClassifier()
+    if carrier == "export":
+        later.import_weights(*module.export_weights())
+    else:
+        later = ImageClassifier.load_from_checkpoint(tmp_path / "model.ckpt")
+    seed_everything(1)
+    second = array_data(tmp_path, train_size=30)
+    held_out = set(second.indices.full_test)
+    later.adapt_to(second)
+    assert set(second.indices.full_test) == held_out & set(first.indices.full_test) != held_out
