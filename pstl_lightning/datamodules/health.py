@@ -1,5 +1,6 @@
 """The DataModule of the health domain."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -96,6 +97,7 @@ class HealthDataModule(LightningDataModule):
         self._split: SubjectSplit | None = None
         self._preparation: Preparation | None = None
         self._inputs: Floats | None = None
+        self._trained_on: list[str] = []
 
     def pair_with(self, source: LightningDataModule) -> None:
         """Make ``source`` hold out the subjects that this holds out, since they share their outcomes."""
@@ -140,8 +142,9 @@ class HealthDataModule(LightningDataModule):
             self._preparation, self._inputs = fitted
         return self._preparation
 
-    def use(self, preparation: Preparation) -> None:
+    def use(self, preparation: Preparation, trained_on: Sequence[str] = ()) -> None:
         """Give a trained network the inputs that it knows, and keep its training subjects out of the test."""
+        self._trained_on = list(trained_on) or self._trained_on
         if self._preparation is None or self._preparation.identity != preparation.identity:
             self._preparation, self._split, self._inputs = preparation, preparation.split, None
 
@@ -156,7 +159,7 @@ class HealthDataModule(LightningDataModule):
         split = self.preparation.split
         places = self.cohort.places(getattr(split, part))
         if part == "held_out" or (part == "test" and not places):
-            known = {*self.cohort.places(split.training), *places}
+            known = {*self.cohort.places(split.training), *self.cohort.places(self._trained_on), *places}
             places += [place for place in range(len(self.cohort.subjects)) if place not in known]
         if not places:
             raise InputError(

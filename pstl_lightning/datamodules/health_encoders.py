@@ -32,8 +32,8 @@ class Components:
     names: list[str]
     mean: Floats
     deviation: Floats
-    loadings: Floats
-    """CpGs by components."""
+    loadings: NDArray[np.float16]
+    """CpGs by components. They are most of a checkpoint, so they are rounded, before their first use."""
 
     @classmethod
     def fit(cls, records: Records, rows: Places, most: int) -> "Components":
@@ -60,19 +60,26 @@ class Components:
         if gram.size:
             variances, vectors = _leading(gram, most)
             weights = (vectors / np.sqrt(variances)).astype(np.float32)
-            loadings = np.empty((len(kept), len(variances)), np.float32)
+            loadings = np.empty((len(kept), len(variances)), np.float16)
             for span, block in blocks:
-                np.matmul(block, weights, out=loadings[span])
+                loadings[span] = block @ weights
         else:
             whole = np.concatenate([block for _, block in blocks]).astype(np.float64)
-            loadings = _leading(whole @ whole.T, min(most, subjects - 1))[1].astype(np.float32)
+            loadings = _leading(whole @ whole.T, min(most, subjects - 1))[1].astype(np.float16)
         return cls([records.names[at] for at in kept], mean, deviation[kept], loadings)
 
     def encode(self, records: Records, rows: Places, columns: Places) -> Floats:
         inputs = np.zeros((len(rows), self.loadings.shape[1]))
         for span, block in _centred(records.values, rows, columns, self.mean):
-            inputs += block.T @ self.loadings[span]
+            inputs += block.T @ self.loadings[span].astype(np.float32)
         return inputs.astype(np.float32)
+
+    def per_cpg(self, slopes: Floats) -> Floats:
+        """Turn slopes per component, a row for each outcome, into slopes per standard deviation of a CpG."""
+        spans = _spans(*self.loadings.shape)
+        return (
+            np.hstack([slopes @ self.loadings[span].astype(np.float32).T for span in spans]) * self.deviation
+        )
 
 
 def _spans(cpgs: int, subjects: int) -> Iterator[slice]:

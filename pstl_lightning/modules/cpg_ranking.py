@@ -26,8 +26,8 @@ def cpg_effects(model: nn.Module, subjects: Tensor, components: Components, gain
         slopes = torch.stack(
             [torch.autograd.grad(mean, inputs, retain_graph=True)[0].sum(0) for mean in means]
         )
-    for some in slopes.float().cpu().split(16):
-        yield from gain * components.deviation * (some.numpy() @ components.loadings.T)
+    for some in slopes.float().cpu().split(64):
+        yield from components.per_cpg(gain * some.numpy())
 
 
 def write_ranking(effects: Iterator[Floats], cpgs: list[str], scales: Scales, folder: Path) -> None:

@@ -130,7 +130,7 @@ class OutcomeNetworkModule(LightningModule):
         if stage == "fit":
             self.adapt_to(data)
         elif self._preparation is not None:
-            data.use(self._preparation)
+            data.use(self._preparation, self.trained_on)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_SAVED] = self._description()

@@ -16,6 +16,7 @@ from pstl_lightning.modules.cpg_ranking import cpg_effects, write_ranking
 from pstl_lightning.modules.outcome_baselines import BASELINES, predict_baseline
 from pstl_lightning.modules.outcome_network import OutcomeNetworkModule, Shape, health_data
 from pstl_lightning.modules.outcome_scores import report_errors, scaled_mae
+from pstl_lightning.networks.outcome_networks import OutcomeMLP
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "mlp": {"hidden_size": 256, "layers": 1, "dropout": 0.0, "weight_decay": None, "rate_decay": 0.97},
@@ -76,6 +77,10 @@ class OutcomeRegressor(OutcomeNetworkModule):
         self.learning_rates = tuple(learning_rates or rates or LEARNING_RATES[network])
         self.learning_rate = learning_rate or sorted(self.learning_rates)[len(self.learning_rates) // 2]
         self._totals = torch.zeros(())
+
+    def begin_stage(self, stage: str, method: str) -> None:
+        if method == "pstl" and isinstance(self.network, OutcomeMLP):
+            self.network.balance()
 
     def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
         return {"max_epochs": MAX_EPOCHS, "patience": PATIENCE}
@@ -140,7 +145,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Write each outcome's error on all held-out subjects and, for methylation, the CpGs behind it."""
         data, preparation = health_data(datamodule), self.preparation
-        data.use(preparation)
+        data.use(preparation, self.trained_on)
         inputs, outcomes = data.arrays("held_out")
         was_training = self.training
         self.eval()

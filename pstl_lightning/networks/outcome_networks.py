@@ -1,5 +1,7 @@
 """The networks that map a subject's inputs to outcomes. Each ends in a linear layer called ``head``."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,7 +16,7 @@ class OutcomeMLP(nn.Module):
         self.hidden = nn.ModuleList(nn.Linear(hidden_size, hidden_size) for _ in range(layers - 1))
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(hidden_size, outcomes)
-        for parameter in (self.first.weight, self.head.weight, self.head.bias):
+        for parameter in (*self.first.parameters(), *self.head.parameters()):
             parameter.data.mul_(0.1)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -22,6 +24,20 @@ class OutcomeMLP(nn.Module):
             inputs = self.dropout(F.relu(layer(inputs)))
         outcomes: Tensor = self.head(inputs)
         return outcomes
+
+    @torch.no_grad()
+    def balance(self) -> None:
+        """Bring each last hidden unit's weights in and out within four times of each other; outputs stay.
+
+        Adam takes steps of one size everywhere, so it trains badly after the search has grown the head.
+        """
+        last: Any = [self.first, *self.hidden][-1]
+        into = torch.cat([last.weight, last.bias[:, None]], 1).norm(dim=1)
+        # A power of two rounds nothing.
+        factor = torch.exp2((self.head.weight.norm(dim=0) / into).log2().div(2).trunc().nan_to_num(0, 0, 0))
+        last.weight *= factor[:, None]
+        last.bias *= factor
+        self.head.weight /= factor
 
 
 class OutcomeLSTM(nn.Module):

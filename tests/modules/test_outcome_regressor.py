@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -277,3 +278,35 @@ def test_the_commands_from_compare_to_predictions(study, tmp_path, capsys):
     again = ("--method", "zero_shot", "--seed_everything", 3, "--output", tmp_path / "again")
     call("fit", "--source_weights", exported, *again)
     assert scores("again")["zero_shot", None] == found["zero_shot", None]
+
+
+def test_training_after_a_search_starts_from_the_same_function_with_even_layers(trained):
+    module, data = OutcomeRegressor.load_from_checkpoint(trained[2]), trained[1]
+    network = module.network
+    network.head.weight.data *= 100
+    before = predictions(module, data)
+    module.begin_stage("target", "pstl")
+    np.testing.assert_array_equal(predictions(module, data), before)
+    assert 1 / 4 < (network.head.weight.norm(dim=0) / network.first.weight.norm(dim=1)).median() < 5
+
+
+def test_subjects_that_only_the_source_had_are_not_tested_once_they_have_methylation(study, tmp_path):
+    study.betas[:50].to_csv(tmp_path / "early.csv")
+    source = HealthDataModule(**study.files("survey.csv"))
+    target = HealthDataModule(**study.files() | {"features": str(tmp_path / "early.csv")})
+    target.pair_with(source)
+    module = adapted(source)
+    module.adapt_to(target)
+    later = HealthDataModule(**study.files())
+    mae(module, later)
+    assert {later.cohort.subjects[at] for at in later.places("held_out")} == set(source.split.held_out)
+
+
+def test_the_manuals_python_example_beats_the_median(tmp_path, monkeypatch):
+    study = Study.simulate(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs" / "your-cohort.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    median = OutcomeRegressor().run_baseline("median", HealthDataModule(**study.files()), tmp_path)
+    assert names["scores"][0]["test_mae"] < 0.7 * median["test"]
