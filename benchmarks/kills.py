@@ -26,7 +26,8 @@ SMALL_QUICKSTART = [
     "--data.train_size=50",
     "--trainer.max_epochs=4",
     "--stages.source.max_epochs=8",
-    "--stages.search.max_epochs=20",
+    "--search.samples=200",
+    "--search.generations=10",
 ]
 
 # Children fork from a server that has imported everything, which spares each of them seconds.

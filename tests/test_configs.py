@@ -86,6 +86,8 @@ def shrink(settings):
     args = ["--trainer.max_epochs=1", "--stages.search.max_epochs=1", *SMALL_MODELS[model["class_path"]]]
     if "resnet18" in model.get("init_args", {}).get("backbone", ""):
         args += ["--model.image_size=32", "--model.pretrained=false", "--source_weights=resnet18.safetensors"]
+    if "search" not in settings:
+        args += ["--search.samples=60", "--search.steps=2"]
     for section in settings.keys() & {"source", "data"}:
         if settings[section]["class_path"] == "NetlistDataModule":
             args += [f"--{section}.batch_size=2", f"--{section}.test_episodes=1"]

@@ -14,7 +14,11 @@ def reseed(*purpose: int | str) -> None:
     seed = derive_seed(*purpose)
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if torch.accelerator.is_available():
+        torch.manual_seed(seed)
+    else:
+        # That would queue a call and its traceback for each absent device: milliseconds in every epoch.
+        torch.default_generator.manual_seed(seed)
 
 
 def start_next_epoch_afresh(trainer: Trainer) -> None:

@@ -36,9 +36,9 @@ class DifferenceBar:
 
 def curve_charts(seeds: Sequence[Sequence[Point]]) -> list[CurveChart]:
     """Return charts of the first few values that were logged more than once."""
-    names = dict.fromkeys(name for points in seeds for point in points for name in point if name != "step")
+    names = {name for points in seeds for point in points for name in point} - {"step", "candidates"}
     charts = []
-    for name in sorted(names, key=lambda name: ("fitness" not in name, "loss" not in name)):
+    for name in sorted(names, key=lambda name: ("fitness" not in name, "loss" not in name, name)):
         series = [
             [(point["step"], point[name]) for point in points if isinstance(point.get(name), int | float)]
             for points in seeds

@@ -1,5 +1,6 @@
 """A parsed config, from which each stage builds objects of its own."""
 
+import re
 from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,20 @@ from pytorch_lightning.cli import LightningArgumentParser
 from pstl_lightning.errors import InputError
 from pstl_lightning.transfer.methods import TRAINED_STAGES
 
+_PARSER_NOISE = re.compile(
+    r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
+    r"|Problem with given|Expected a path but"
+)
+
+
+def condense(error: Exception) -> str:
+    """Return the cause in a message of the parser's, without its list of every type that it tried."""
+    lines = [line.strip().removeprefix("- ") for line in str(error).splitlines()]
+    text = " ".join(line for line in lines if line and not _PARSER_NOISE.match(line))
+    return re.sub(
+        r'Parser key "(.+?)"|<class \'(.+?)\'>|typing\.Literal', lambda m: m[1] or m[2] or "value in ", text
+    )
+
 
 @contextmanager
 def blame(option: str) -> Iterator[None]:
@@ -22,7 +37,7 @@ def blame(option: str) -> Iterator[None]:
     except InputError:
         raise
     except (ValueError, TypeError, ArgumentError, MisconfigurationException) as error:
-        raise InputError(f"{option}: {error}") from error
+        raise InputError(f"{option}: {condense(error)}") from error
 
 
 class Config:

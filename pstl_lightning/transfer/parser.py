@@ -13,7 +13,7 @@ from pstl_lightning import datamodules, modules
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.errors import InputError
 from pstl_lightning.search import Strategy
-from pstl_lightning.transfer.config import Config
+from pstl_lightning.transfer.config import Config, condense
 from pstl_lightning.transfer.config_files import resolve_configs
 from pstl_lightning.transfer.formats import FORMAT
 from pstl_lightning.transfer.methods import METHODS, TRAINED_STAGES
@@ -115,17 +115,16 @@ def parse_config(command: str, description: str, args: list[str]) -> Config:
     ours = {name: package for package in (modules, datamodules) for name in getattr(package, "__all__", ())}
     # A short class name resolves once its class is imported. Other domains' imports would only cost time.
     wants_help = line.words & {"h", "help"}
-    failure = None
     for names in (ours.keys() if wants_help else ours.keys() & line.words, ours.keys()):
         for name in names:
             getattr(ours[name], name)
         try:
             cli = TransferCLI(command, description, line.args)
         except ArgumentError as error:
-            failure = error
+            message = condense(error)
         else:
             return Config(cli.parser, cli.config, command, args, line.name)
-    raise InputError(_explain(str(failure), command, [*ours, "Greedy", "Subspace"])) from failure
+    raise InputError(_explain(message, command, [*ours, "Greedy", "Subspace"]))
 
 
 def _explain(message: str, command: str, classes: list[str]) -> str:
@@ -135,4 +134,4 @@ def _explain(message: str, command: str, classes: list[str]) -> str:
             f"There is no class {unknown[1]} for that option. Use {' or '.join(close)}, "
             "or give your own class as module.Class."
         )
-    return f"{message.strip()}\nSee python -m pstl_lightning {command} --help."
+    return f"{message}\nSee python -m pstl_lightning {command} --help."

@@ -107,7 +107,7 @@ def _notes(comparison: Comparison) -> dict[tuple[str, str], list[int]]:
 
 def _curves(folder: Path, comparison: Comparison) -> dict[str, Any]:
     """Return the charts of each stage, once however many rows share it, with a line per seed."""
-    stages: dict[str, dict[int, Any]] = {}
+    stages: dict[str, dict[int, Any]] = {"source": {}}
     for line in comparison.lines:
         for seed, run in line.runs.items():
             for stage, path in run.get("stages", {}).items():

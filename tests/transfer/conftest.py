@@ -88,7 +88,7 @@ def refused(capsys):
             function(*args)
         message = capsys.readouterr().err
         assert stop.value.code == 2
-        assert "Traceback" not in message and len(message) < 1500
+        assert "Traceback" not in message and "Subtypes" not in message and len(message) < 1000
         return message
 
     return call

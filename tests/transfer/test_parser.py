@@ -23,6 +23,8 @@ def printed_config(capsys, *args):
         (("--model", "ImageClasifier"), "ImageClassifier"),
         (("--model", "nowhere.Net"), "nowhere"),
         (("--seeds", 5), "compare"),
+        (("--trainer.max_epochs", "many"), "trainer.max_epochs: Expected"),
+        (("--data", "USPSDataModule", "--data.batch_size", 0), "error: data: batch_size: give 1 or more"),
         (("--model.depth", 3), "depth"),
         (("--method", "linear_probe"), "Choose from scratch"),
         (("--search", "Greedy", "--search.population", 0), "population"),
