@@ -116,15 +116,17 @@ def output_unit(problem: Problem, layer: Layer, is_last: bool) -> float:
     """Return the change of a layer's outputs that counts as large, so that no default depends on units.
 
     Inside a network that is the outputs' spread. At its end the outputs may be all but zero, so it is the
-    noise that makes the fitness a tenth worse.
+    noise that makes the fitness a tenth worse. That overrates the unit where rows are not samples, as in a
+    graph network: noise averages out over the rows, and a change of weights does not.
     """
     batch, spreads = problem.train.first, []
     with layer.watched(
         lambda _, output: spreads.append(layer.output_rows(output).float().std(0, correction=0).mean())
     ):
         before = problem.mean_fitness([batch])
-    spread = float(spreads[0].nan_to_num(0, 0, 0)) or 1.0
-    if not is_last or not abs(before) > 0:
+    measured = float(spreads[0].nan_to_num(0, 0, 0))
+    spread = measured or 1.0
+    if not is_last or not abs(before) > 0 or (measured and layer.output_shape[0] != batch.size):
         return spread
     noise = torch.randn(layer.output_shape, generator=generator(problem.seed, "unit")).to(problem.device)
 
