@@ -84,7 +84,8 @@ class MacroPlacer(LightningModule):
         self._data: Any = None
         self._stage: str | None = None
         self._ledgers: dict[str, Ledger] = {}
-        self._unentered: list[tuple[int, Episode]] | None = None
+        # Per design. Not a list, since the search takes back what candidates append to a module's lists.
+        self._unentered: dict[int, list[Episode]] | None = None
 
     def adapt_to(self, datamodule: LightningDataModule | None) -> None:
         """Take the designs. The network is the same for all of them."""
@@ -178,16 +179,16 @@ class MacroPlacer(LightningModule):
 
     def _note(self, index: int, episodes: list[Episode]) -> None:
         if self._unentered is not None:
-            self._unentered += [(index, episode._replace(steps=[])) for episode in episodes]
+            self._unentered.setdefault(index, []).extend(episode._replace(steps=[]) for episode in episodes)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Count from here: a search that starts or resumes first probes the network, outside any epoch."""
-        self._unentered = self._unentered or []
+        self._unentered = self._unentered or {}
 
     def on_train_epoch_end(self) -> None:
-        played, self._unentered = _from_all_ranks(self._unentered or []), None
+        played, self._unentered = self._unentered or {}, None
         for index, campaign in enumerate(self.campaigns):
-            campaign.enter(episode for design, episode in played if design == index)
+            campaign.enter(_from_all_ranks(played.get(index, [])))
         self.log("best_proxy", fmean(campaign.ledger.least for campaign in self.campaigns))
         self.log("episodes", fmean(campaign.spent() for campaign in self.campaigns))
 

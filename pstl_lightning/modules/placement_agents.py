@@ -14,8 +14,8 @@ from pstl_lightning.placement.environment import PlacementEnv
 from pstl_lightning.placement.features import TRAITS, describe
 from pstl_lightning.placement.placer import CONTROLS, FORCE_CONTROLS, Outcome, Placer
 
-# The spread of the exploring noise on each of CONTROLS, and each of TRAITS' share in it.
-SPREAD = np.array([0.1, 0.2, 0.2, 0.3, 0.1, 0.2])
+# The spread of the exploring noise on every control, and the share in it of each of TRAITS.
+SPREAD = 0.2
 SHARES = np.array([1.5, 0.6, 1.0, 1.0, 0.5, 0.3, 0.3])
 
 
@@ -74,7 +74,9 @@ class MapAgent(Agent):
         for seed in seeds:
             controls = means
             if explore:
-                draws = np.random.default_rng([seed // 2, 1]).normal(size=(self._basis.shape[1], len(SPREAD)))
+                draws = np.random.default_rng([seed // 2, 1]).normal(
+                    size=(self._basis.shape[1], len(CONTROLS))
+                )
                 controls = means + (-1) ** (seed % 2) * self._basis @ draws * SPREAD
             outcome = self.placer.rollout(self.guide, controls, seed // 2 if explore else seed)
             episodes.append(Episode(seed, outcome, [controls[self._macros]] if explore else []))

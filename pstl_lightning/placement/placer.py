@@ -17,6 +17,8 @@ SoftPlacer = Literal["electrostatic", "force_directed"]
 # factors on the electrostatic forces. The last three weigh the maps, so only hard macros have them.
 CONTROLS = ("charge", "pull_x", "pull_y", "distance", "wirelength", "density")
 FORCE_CONTROLS = 3
+# With these gains, the same change to any control matters about as much.
+GAINS = np.array([0.5, 1.0, 1.0, 1.5, 0.5, 4.0])
 JITTER = 0.2  # in grid cells
 
 
@@ -51,11 +53,13 @@ class Placer:
         """Play a whole episode from a start-up placement, under ``controls`` (nodes, CONTROLS)."""
         design = self.design
         shake = np.random.default_rng(seed).normal(0, JITTER, guide.shape) * design.canvas.pitch
-        charge, pull_x, pull_y, distance, wirelength, density = np.nan_to_num(controls).clip(-2, 2).T
+        charge, pull_x, pull_y, distance, wirelength, density = (
+            np.nan_to_num(controls).clip(-2, 2) * GAINS
+        ).T
         forces = Forces(np.exp(charge), np.exp(np.column_stack([pull_x, pull_y])))
         guide = self.electrostatic.refine(guide + shake * ~design.netlist.fixed[:, None], forces)
         # Untrained, a macro goes near the guide and likes to stand beside others.
-        weights = np.column_stack([np.exp(distance), wirelength.clip(0), 4 * density - 2])
+        weights = np.column_stack([np.exp(distance), wirelength.clip(0), density - 2])
         position, left = self.grid.place(guide, weights)
         return self.finish(position, len(left), forces)
 
