@@ -71,11 +71,11 @@ class ParameterSearch(_EitherCallback):
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """Each generation's ``generation``, ``fitness``, ``mutation``, ``candidates`` and any ``val_fitness``."""
+        """A dict per ``generation``: ``fitness``, ``mutation``, ``candidates`` and any ``val_fitness``."""
         return self._progress.history
 
     def summary(self) -> dict[str, Any]:
-        """Return ``credit``, ``candidates``, ``changed`` (relative, per tensor), ``rebuilt`` and ``notes``."""
+        """Return ``credit``, ``candidates``, ``changed`` (per tensor), ``rebuilt`` and ``notes``."""
         return self._progress.summary()
 
     def check(self, module: LightningModule) -> None:

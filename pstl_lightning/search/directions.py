@@ -24,8 +24,10 @@ def _blur(size: int) -> Tensor:
     return kernel / kernel.sum(1).max()
 
 
-def directions(rows: Tensor, grid: tuple[int, ...] | None, most: int, random: torch.Generator) -> Tensor:
-    """Return the leading, partly whitened directions of ``rows`` as columns (Halko et al. 2011 for the range)."""
+def directions(
+    rows: Tensor, grid: tuple[int, ...] | None, most: int, whiten: bool, random: torch.Generator
+) -> Tensor:
+    """Return the leading directions of ``rows`` as columns, by a randomised SVD (Halko et al. 2011)."""
     rows = rows.nan_to_num(0, 0, 0)
     smoothed = smooth(rows, grid)
     count, width = rows.shape
@@ -39,9 +41,9 @@ def directions(rows: Tensor, grid: tuple[int, ...] | None, most: int, random: to
     # An eigenvector's sign is arbitrary, and must not depend on rounding.
     turns = turns * torch.sign(torch.linspace(1, 2, len(turns), dtype=turns.dtype) @ turns)
     # Directions in which nothing varies fade out, since rounding alone picks them.
-    weights = (spreads + 0.01 * spreads[0]) ** -_WHITENING * (spreads / (1e-2 * spreads[0])).clamp_max(
-        1
-    ).square()
+    weights = (spreads + 0.01 * spreads[0]) ** (-_WHITENING * whiten) * (
+        spreads / (1e-2 * spreads[0])
+    ).clamp_max(1).square()
     basis = smooth((span @ (turns * weights).to(rows)).T, grid).T
     sample = rows[:: max(count // 512, 1)] @ basis
     return basis * (REACH / sample.square().sum(1).mean().sqrt().clamp_min(1e-20))

@@ -15,6 +15,8 @@ from pstl_lightning.search.strategy import beats
 log = logging.getLogger(__name__)
 
 _SOFTER, _SHARPER = (0.7, 0.5, 0.35), (1.5, 2.5, 4.0)
+_SURE, _TELLING = 1.3, 16
+"""The standard errors, and the samples, that it takes to tell two proposals apart."""
 
 
 def held_out(problem: Problem) -> Batches | None:
@@ -31,14 +33,14 @@ def held_out(problem: Problem) -> Batches | None:
 
 def _worse_beyond_noise(values: Tensor, others: Tensor) -> bool:
     gaps = (values - others).double()
-    return bool(gaps.mean() > (gaps.std() / math.sqrt(len(gaps)) if len(gaps) > 1 else 0))
+    return len(gaps) >= _TELLING and bool(gaps.mean() > _SURE * gaps.std() / math.sqrt(len(gaps)))
 
 
 class Judge:
     """Compares proposals with the given weights and with the best so far.
 
-    A small validation set misleads, so a later proposal is preferred unless it is worse than the best by more
-    than a standard error. It must beat the given weights outright.
+    A small validation set misleads, so a later proposal is preferred unless it is worse than the best beyond
+    noise. It must beat the given weights outright.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Layer:
     bias: str | None
     """Its bias, if that is searched too."""
     module: Plain | None = None
-    """Its module, if that is an ordinary linear or convolution layer, runs once, and alone uses the tensor."""
+    """Its module, if that is an ordinary linear or convolution layer and the tensor is used only once."""
     output_shape: tuple[int, ...] = ()
     grid: tuple[int, ...] | None = None
     """Channels, height and width, if its input is a flattened feature map."""
@@ -53,30 +53,34 @@ class Layer:
             problem.fitness(batch)
         return inputs[0]
 
+    def _windows(self, inputs: Tensor) -> tuple[Tensor, int]:
+        """Return a view as (samples, positions..., a filter's window...), and the window's first axis."""
+        module = self.module
+        if not isinstance(module, nn.Conv1d | nn.Conv2d):
+            return inputs, inputs.ndim - 1
+        windows = F.pad(inputs, [side for size in reversed(_padding(module)) for side in (size, size)])
+        for axis, (size, gap, stride) in enumerate(
+            zip(module.kernel_size, module.dilation, module.stride, strict=True)
+        ):
+            windows = windows.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
+        return windows.movedim(1, inputs.ndim - 1), inputs.ndim - 1
+
     def input_rows(self, inputs: Tensor) -> Tensor:
         """Return the vectors that the filters meet: (samples x positions, weights per filter)."""
-        module = self.module
-        if isinstance(module, nn.Conv1d | nn.Conv2d):
-            sizes = [module.kernel_size, module.dilation, _padding(module), module.stride]
-            if isinstance(module, nn.Conv1d):
-                inputs, sizes = (
-                    inputs[:, :, None],
-                    [(one, *size) for one, size in zip((1, 1, 0, 1), sizes, strict=True)],
-                )
-            inputs = F.unfold(inputs, *sizes).transpose(1, 2)
-        return inputs.flatten(0, -2).float()
+        windows, start = self._windows(inputs)
+        return windows.reshape(-1, windows.shape[start:].numel()).float()
 
     def some_rows(self, inputs: Tensor, most: int, random: torch.Generator) -> Tensor:
         """Return up to ``most`` of :meth:`input_rows`, drawn at random."""
-        # A few samples at a time, because patches overlap and take many times the input's memory.
-        pieces = [inputs] if isinstance(self.module, nn.Linear) else inputs.split(8)
-        found = []
-        for piece in pieces:
-            rows, share = self.input_rows(piece), ceil(most * len(piece) / len(inputs))
-            found.append(
-                rows if len(rows) <= share else rows[torch.randperm(len(rows), generator=random)[:share]]
-            )
-        return torch.cat(found) if len(found) > 1 else found[0]
+        windows, start = self._windows(inputs)
+        places = windows.shape[:start]
+        if places.numel() <= most:
+            return self.input_rows(inputs)
+        return (
+            windows[tuple(torch.randint(size, (most,), generator=random) for size in places)]
+            .flatten(1)
+            .float()
+        )
 
     def rows_of(self, problem: Problem, batches: list[Batch], most: int, random: torch.Generator) -> Tensor:
         """Return up to about ``most`` input rows from all of ``batches``."""

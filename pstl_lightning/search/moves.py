@@ -30,8 +30,15 @@ class Span:
     """Moves a linear or convolution layer along the directions of its inputs; the last row moves its bias."""
 
     def __init__(
-        self, problem: Problem, layer: Layer, basis: Tensor, mean: Tensor, unit: float = 1.0
+        self,
+        problem: Problem,
+        layer: Layer,
+        basis: Tensor,
+        mean: Tensor,
+        unit: float = 1.0,
+        temperature: float = 0.0,
     ) -> None:
+        self.temperature = temperature
         self.layer, self.basis, self.mean, self.unit = layer, basis, mean, unit
         self._start = problem.weights(layer.names)
         mask = problem.masks.get(layer.weight)
@@ -39,12 +46,11 @@ class Span:
         self.shape: tuple[int, ...] = (basis.shape[1] + 1, len(self._start[layer.weight]))
 
     @classmethod
-    def of(cls, problem: Problem, layer: Layer, rows: Tensor, most: int) -> "Span":
-        """Find up to ``most`` directions in input ``rows``, which are centred in place if the bias can follow."""
+    def of(cls, problem: Problem, layer: Layer, rows: Tensor, most: int, whiten: bool = True) -> "Span":
+        """Find directions in input ``rows``, which are centred in place if the bias can follow."""
         mean = rows.mean(0).nan_to_num(0, 0, 0) * (layer.bias is not None)
-        basis = directions(
-            rows.sub_(mean), layer.grid, most, generator(problem.seed, "directions", layer.weight)
-        )
+        random = generator(problem.seed, "directions", layer.weight)
+        basis = directions(rows.sub_(mean), layer.grid, most, whiten, random)
         return cls(problem, layer, problem.ranks.same(basis), problem.ranks.same(mean))
 
     def coordinates(self, inputs: Tensor) -> Tensor:
@@ -110,37 +116,3 @@ def weights_at(moves: Sequence[Move], coefficients: Sequence[Tensor]) -> dict[st
     """Return the parameters of several layers."""
     layers = (move.weights(values) for move, values in zip(moves, coefficients, strict=True))
     return {name: tensor for weights in layers for name, tensor in weights.items()}
-
-
-def output_unit(problem: Problem, layer: Layer, is_last: bool) -> float:
-    """Return the change of a layer's outputs that counts as large, so that no default depends on units.
-
-    Inside a network that is the outputs' spread. At its end the outputs may be all but zero, so it is the
-    noise that makes the fitness a tenth worse. That overrates the unit where rows are not samples, as in a
-    graph network: noise averages out over the rows, and a change of weights does not.
-    """
-    batch, spreads = problem.train.first, []
-    with layer.watched(
-        lambda _, output: spreads.append(layer.output_rows(output).float().std(0, correction=0).mean())
-    ):
-        before = problem.mean_fitness([batch])
-    measured = float(spreads[0].nan_to_num(0, 0, 0))
-    spread = measured or 1.0
-    if not is_last or not abs(before) > 0 or (measured and layer.output_shape[0] != batch.size):
-        return spread
-    noise = torch.randn(layer.output_shape, generator=generator(problem.seed, "unit")).to(problem.device)
-
-    def too_far(size: float) -> bool:
-        with layer.watched(lambda _, output: output + (size * noise).to(output)):
-            up = problem.mean_fitness([batch])
-        with layer.watched(lambda _, output: output - (size * noise).to(output)):
-            down = problem.mean_fitness([batch])
-        return not abs((up + down) / 2 - before) < 0.1 * abs(before)
-
-    low = spread / 30
-    high = limit = 100 * max(spread, 1)
-    for _ in range(5):
-        middle = (low * high) ** 0.5
-        low, high = (low, middle) if too_far(middle) else (middle, high)
-    # A fitness that no noise makes worse, such as errors at chance level, tells nothing about units.
-    return spread if high == limit else float((low * high) ** 0.5)

@@ -102,7 +102,7 @@ class OutputNoise:
             start = 0
 
     def slopes(self, parts: list[Part], coefficients: list[Tensor], step: int) -> list[Tensor]:
-        """Return each span's slopes, from mirrored pairs of noises."""
+        """Return the mean fitness's slopes along each span's coefficients, from mirrored noises."""
         ranks, slopes = self._problem.ranks, []
         for position, span in enumerate(self._spans):
             size = span.unit * (_LAST_NOISE if position == len(self._spans) - 1 else _HIDDEN_NOISE)
@@ -123,11 +123,13 @@ class OutputNoise:
                 credit((share[:, None] @ noise.flatten(2)).view(len(noise), *noise.shape[2:]))
                 for credit, share, noise in zip(credits, shares, noises, strict=True)
             )
-            slopes.append(torch.stack(list(measured)).sum(0))
+            # Over the groups' mean size, so that a sample in a short last group weighs as any other does.
+            samples = self._problem.train.samples * self._copies / self._count
+            slopes.append(torch.stack(list(measured)).sum(0) / (2 * size * self._pairs * samples))
         return slopes
 
     def _draw(self, offset: int, shape: tuple[int, ...]) -> Tensor:
-        """Return noise as (samples, pairs, ...): a run of one fixed pool, which is far cheaper than drawing."""
+        """Return noise as (samples, pairs, ...): a run of a fixed pool, far cheaper than drawing."""
         pool, count = 2**20 + 7, self._pairs * prod(shape)
         if len(self._noise) < pool + count:
             drawn = torch.randn(pool, generator=generator(self._problem.seed, "pool")).to(

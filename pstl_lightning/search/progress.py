@@ -107,8 +107,8 @@ class Progress:
         for name, value in now.items():
             if saved.get(name, value) != value:
                 raise InputError(
-                    f"The checkpoint's search has {name}={saved[name]!r}, and this one {value!r}. Resume with "
-                    "the same settings, or load only its weights to start a new search."
+                    f"The checkpoint's search has {name}={saved[name]!r}, and this one {value!r}. "
+                    "Resume with the same settings, or load only its weights to start a new search."
                 )
 
 

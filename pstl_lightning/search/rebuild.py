@@ -6,6 +6,7 @@ every training sample serves as held-out evidence.
 """
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
@@ -23,8 +24,8 @@ from pstl_lightning.search.recording import Tracer
 
 _MOST_CONVOLUTIONS, _MOST_OUTPUTS, _MOST_FEATURES, _MOST_PATCH = 4, 256, 2**15, 2400
 _LEAST_SAMPLES, _SAMPLES, _PATCHES = 20, 1000, 6000
-_SURE = 2.0
-"""Standard errors by which a proposal has to beat the trained filters."""
+_SURE = 1.0
+"""Standard errors by which a proposal has to beat the trained layers. More would miss gains of 5 points."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,12 @@ def propose(problem: Problem, fitness: Fitness, layers: list[Layer], dense: list
     if targets is None:
         return Proposal()
 
-    def features() -> Tensor:
-        return torch.cat([dense[0].input(problem, batch) for batch in batches])
+    def errors(inputs: Tensor, layer: Layer) -> Tensor:
+        return _held_out_errors(smooth(inputs, layer.grid), targets)
 
-    kept = _held_out_errors(smooth(features(), dense[0].grid), targets)
+    # What the trained dense layers know counts for the source too.
+    trained = zip(_inputs(problem, dense, batches), dense, strict=True)
+    kept = min((errors(*pair) for pair in trained), key=lambda found: float(found.mean()))
     trials = []
     for first in range(len(convolutions)):
         weights: dict[str, Tensor] = {}
@@ -56,7 +59,7 @@ def propose(problem: Problem, fitness: Fitness, layers: list[Layer], dense: list
             with problem.trying(weights):
                 weights |= _filters_from_patches(problem, layer, batches, layer is convolutions[0])
         with problem.trying(weights):
-            trials.append((_held_out_errors(smooth(features(), dense[0].grid), targets), first, weights))
+            trials.append((errors(_inputs(problem, dense[:1], batches)[0], dense[0]), first, weights))
     gains = problem.ranks.same(torch.stack([kept - errors for errors, _, _ in trials]))
     sureness = gains.mean(1) / (gains.std(1) / math.sqrt(len(kept)))
     best = int(torch.where(sureness > _SURE, gains.mean(1), -1).argmax())
@@ -64,7 +67,7 @@ def propose(problem: Problem, fitness: Fitness, layers: list[Layer], dense: list
         matched = (
             "Filters rebuilt from the target did about as well as the source's, so the source added little."
         )
-        return Proposal(note=matched if sureness[0] > -_SURE else None)
+        return Proposal(note=matched if gains[0].mean() > -0.02 * kept.mean() else None)
 
     _, first, weights = trials[best]
     for layer in dense:
@@ -78,6 +81,17 @@ def propose(problem: Problem, fitness: Fitness, layers: list[Layer], dense: list
         f"{float(gains[best].mean() / kept.mean()):.0%} less leave-one-out error "
         f"({float(sureness[best]):.1f} standard errors), so the later layers were replaced.",
     )
+
+
+def _inputs(problem: Problem, layers: list[Layer], batches: list[Batch]) -> list[Tensor]:
+    """Return each layer's inputs for all of ``batches``, from one pass."""
+    found: list[list[Tensor]] = [[] for _ in layers]
+    with ExitStack() as stack:
+        for layer, seen in zip(layers, found, strict=True):
+            stack.enter_context(layer.watched(lambda given, _, seen=seen: seen.append(given.float().clone())))  # type: ignore[misc]
+        for batch in batches:
+            problem.fitness(batch)
+    return [torch.cat(seen) for seen in found]
 
 
 def _is_shallow(problem: Problem, convolutions: list[Layer], dense: list[Layer]) -> bool:
@@ -114,7 +128,7 @@ def _wanted_outputs(problem: Problem, fitness: Fitness, head: Layer, batches: li
 
 
 def _held_out_errors(features: Tensor, targets: Tensor) -> Tensor:
-    """Return each sample's error when left out of a ridge regression with a ReLU layer's kernel (Cho and Saul)."""
+    """Return each sample's error when left out of a ridge regression with a ReLU layer's kernel."""
     features = features - features.mean(0)
     products = (features @ features.T).cpu().double()
     lengths = products.diag().sqrt().clamp_min(1e-12)
@@ -122,7 +136,7 @@ def _held_out_errors(features: Tensor, targets: Tensor) -> Tensor:
     cosines = (products / lengths).clamp(-1, 1)
     kernel = lengths * ((1 - cosines.square()).sqrt() + (math.pi - cosines.acos()) * cosines)
     kernel = kernel / kernel.diag().mean()
-    inverse = torch.linalg.inv_ex(kernel + 0.1 * torch.eye(len(kernel))).inverse.to(targets)
+    inverse = torch.linalg.inv_ex(kernel + 0.3 * torch.eye(len(kernel))).inverse.to(targets)
     errors: Tensor = (inverse @ targets / inverse.diag()[:, None]).square().sum(1)
     return errors
 
@@ -131,19 +145,22 @@ def _filters_from_patches(
     problem: Problem, layer: Layer, batches: list[Batch], on_pixels: bool
 ) -> dict[str, Tensor]:
     random, old = generator(problem.seed, "patches", layer.weight), problem.parameters[layer.weight]
-    patches = layer.rows_of(problem, batches, _PATCHES, random).nan_to_num(0, 0, 0)
+    patches = layer.rows_of(problem, batches[::3], _PATCHES, random).nan_to_num(0, 0, 0)
     mean = patches.mean(0)
     patches = patches - mean
-    variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
+    contrasts = _contrast(patches)
+    variances, axes = torch.linalg.eigh(contrasts.T @ contrasts / len(patches))
     variances = variances.clamp_min(0) + 0.1 * variances.mean() + 1e-20
     # Pooled features are less redundant than pixels, and whitening them fully amplifies noise.
     whitening = axes * variances ** (-0.5 if on_pixels else -0.25) @ axes.T
-    whitened = patches @ whitening
+    whitened = contrasts @ whitening
     centres = F.normalize(torch.randn(len(old), len(mean), generator=random).to(patches))
     for _ in range(10):  # spherical k-means
         likeness, nearest = (whitened @ centres.T).max(1)
         centres = F.normalize(centres + (F.one_hot(nearest, len(old)) * likeness[:, None]).T @ whitened)
-    filters = centres @ whitening * problem.masks.get(layer.weight, patches.new_ones(len(old), 1)).flatten(1)
+    filters = _contrast(centres @ whitening) * problem.masks.get(
+        layer.weight, patches.new_ones(len(old), 1)
+    ).flatten(1)
     # As strong as the old filters, which is what any normalisation after them expects.
     strength = float((patches @ old.flatten(1).float().T).std(0).mean()) or 1.0
     filters = filters * strength / (patches @ filters.T).std(0).clamp_min(1e-20)[:, None]
@@ -152,9 +169,14 @@ def _filters_from_patches(
     )
 
 
+def _contrast(rows: Tensor) -> Tensor:
+    """Take away most of each row's mean, which in a patch is brightness rather than shape."""
+    return rows - 0.9 * rows.mean(1, keepdim=True)
+
+
 def _redrawn(problem: Problem, layer: Layer, batches: list[Batch], spread: float) -> dict[str, Tensor]:
     """Return random weights along the directions of the layer's new inputs, with outputs of that spread."""
-    span = Span.of(problem, layer, torch.cat([layer.input(problem, batch) for batch in batches]), 300)
+    span = Span.of(problem, layer, _inputs(problem, [layer], batches)[0], 300)
     coefficients = torch.randn(span.shape, generator=generator(problem.seed, "redraw", layer.weight))
     coefficients[-1] = 0
     changes = span.change(coefficients.to(problem.device) * spread / REACH)

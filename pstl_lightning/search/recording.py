@@ -18,7 +18,8 @@ from pstl_lightning.search.trace import Call, Diverged, Slot, Trace, map_argumen
 _ABOUT_FORM = {"__get__", "__len__", "__hash__", "dim", "size", "numel", "stride", "ndimension", "nelement"}
 _ABOUT_FORM |= {"element_size", "is_contiguous", "is_complex", "is_floating_point", "get_device"}
 _ABOUT_FORM |= {"__repr__", "__format__", "result_type"}
-_WRITING = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()}
+_WRITING = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__"}
+_WRITING |= {"__ipow__", "__iand__", "__ior__", "__ixor__", "__setitem__"}
 
 
 class _Number(float):
@@ -141,7 +142,7 @@ class _Recorder(TorchFunctionMode):
 
 def _writes(name: str, kwargs: Mapping[str, Any]) -> bool:
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    return in_place or name in _WRITING or name == "__setitem__" or bool(kwargs.get("inplace"))
+    return in_place or name in _WRITING or bool(kwargs.get("inplace"))
 
 
 def _memory(tensor: Tensor) -> Any:

@@ -72,7 +72,7 @@ class Scorer:
             return self._problem.fitness(batch)
 
     def _cache(self, batch: Batch) -> Activations | None:
-        """Return a batch's activations under the current weights. Past the budget they last one generation."""
+        """Return a batch's current activations. Past the budget they last for one generation."""
         if batch.index in self._caches:
             try:
                 self._caches[batch.index].update()

@@ -74,7 +74,7 @@ def test_noise_measures_the_slope_that_autograd_computes(names, incremental):
     F.cross_entropy(torch.func.functional_call(network, weights, images), labels).backward()
     for position, zero in enumerate(zeros):
         measured = sum(draw[position] for draw in draws)
-        assert F.cosine_similarity(measured.flatten(), zero.grad.flatten(), 0) > 0.8
+        assert (measured / len(draws) - zero.grad).norm() < 0.6 * zero.grad.norm()
 
 
 @pytest.mark.parametrize(
