@@ -20,7 +20,7 @@ Betas = NDArray[np.float32]
 _CPG = re.compile(r"(cg|cpg[\W_]?)\d+(_\w+)?|ch\.\w+\.\w+|chr\w+[:_.-]\d+([:_.-]\d+)?", re.IGNORECASE)
 _ANNOTATION = re.compile(
     r".*(detection|p[\W_]?val).*|unnamed: \d+|chr|chrom(osome)?|pos(ition)?|start|end|mapinfo|index|targetid"
-    r"|genomic.coordinate|gene.*|",
+    r"|genomic.coordinate|gene([\W_]?(name|symbol|id))?|",
     re.IGNORECASE,
 )
 _BETA_SUFFIX = re.compile(r"[\W_](avg[\W_])?beta$", re.IGNORECASE)

@@ -109,7 +109,8 @@ def find_axes(features: Table, outcomes: Table, rules: IdRules) -> tuple[Axis, A
         if (shared := keys[id(left)] & keys[id(right)])
         and not (left.column is None and right.column is None and len(lefts) > 1 and len(shared) < 10)
         and not (left.numbers_rows(lefts) or right.numbers_rows(rights))
-        and not (left.counts_rows and right.counts_rows and not (left.declared or right.declared))
+        and not (left.positional and right.positional)
+        and not (left.may_be_values(right) or right.may_be_values(left))
     ]
     if not pairs:
         raise _nothing_shared(features, lefts[0], outcomes, rights[0], rights[-1])

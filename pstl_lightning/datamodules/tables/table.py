@@ -19,6 +19,7 @@ _ID_NAME = re.compile(
     r"(^|[\W_])(id|uuid|barcode|accession)([\W_]|$)|^(sample|subject|patient|participant)[\W_]?(id|name|no)?$",
     re.IGNORECASE,
 )
+_ROW_NUMBER = re.compile(r"unnamed: \d+|x|\.*\d*|#|n|no\.?|nr\.?|number|index|row.*", re.IGNORECASE)
 _NO_SUBJECT = re.compile(r"(grand )?totals?:?|sum|mean|average|CDE_ID:.*|", re.IGNORECASE)
 
 
@@ -45,11 +46,25 @@ class Axis:
         """Tell whether the ids are 0, 1, 2, ... or 1, 2, 3, ..., and so may be mere positions."""
         return any(self.ids == [str(first + at) for at in range(len(self.ids))] for first in (0, 1))
 
+    @property
+    def positional(self) -> bool:
+        """Tell whether the ids count the rows and no name says that they are more than that."""
+        return self.counts_rows and not self.chosen and bool(_ROW_NUMBER.fullmatch(self.name))
+
+    def may_be_values(self, other: "Axis") -> bool:
+        """Tell whether these whole numbers, such as ages, could match the other's ids from 1 up by chance."""
+        if not self.column or self.declared or self.name.casefold() == other.name.casefold():
+            return False
+        small = any(name.isdecimal() and len(name) < 9 and int(name) <= len(self.ids) for name in other.ids)
+        return small and all(map(str.isdigit, filter(None, self.ids)))
+
     def numbers_rows(self, axes: list["Axis"]) -> bool:
         """Tell whether this column only numbers the rows, as R and pandas do, beside a column of real ids."""
         if self.column is None or self.declared or not all(map(str.isdigit, self.ids)):
             return False
         others = [axis for axis in axes if axis.column not in (None, self.column)]
+        if self.positional and any(axis.column == 1 and axis.ids[0].isdigit() for axis in others):
+            return True
         return (self.counts_rows or not self.name) and any(axis.declared for axis in others)
 
 
@@ -119,7 +134,10 @@ def id_columns(header: list[str], columns: dict[int, list[str]]) -> list[Axis]:
         given = [cell for cell in axis.ids if cell]
         text = sum(map(is_number, given)) < len(given) / 2
         distinct = len(set(given)) > len(cells) / 2
-        first = not any(header[:column]) and (text or (distinct and all(map(str.isdigit, given))))
+        whole = distinct and all(map(str.isdigit, given))
+        first = not any(header[:column]) and (
+            text or (whole and (column == 0 or len(set(given)) == len(given)))
+        )
         if given and (axis.declared or first or (text and distinct)):
             found.append(axis)
     return sorted(found, key=lambda axis: (axis.counts_rows and not axis.declared, not axis.declared))

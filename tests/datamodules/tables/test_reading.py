@@ -155,6 +155,15 @@ def test_tables_without_ids_are_not_joined_by_position(study):
         read(study, "survey.csv")
 
 
+def test_ids_from_one_up_need_a_name_and_never_match_a_column_of_ages(study):
+    study.betas.index = range(1, 13)
+    study.outcomes = pd.DataFrame({"age": range(14, 2, -1)}, pd.RangeIndex(1, 13, name="child"))
+    assert read(study.save()).outcomes[:, 0].tolist() == [14, 5, 4, 3, 13, 12, 11, 10, 9, 8, 7, 6]
+    study.outcomes.index.name = None
+    with pytest.raises(InputError, match="name their column with id_column"):
+        read(study.save())
+
+
 def test_exact_ids_win_over_loose_ones():
     assert match(["7", "007", "A-1", "9_b", "c"], ["007", "a.1", "7", "X9_B"]) == [2, 0, 1, 3, None]
     assert match(["7"], ["007"]) == [0]
