@@ -4,7 +4,7 @@ project: pstl_lightning
 method: grid
 metric: {name: validation, goal: minimize}
 parameters:
-  search.init_args.generations: {values: [100, 300, 1000]}
+  search.init_args.pull: {values: [0.1, 0.5, 2.0]}
   data.init_args.augment: {values: [0.5, 1.0, 2.0]}
 command:
   - ${env}
