@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint install
 
 demo: install
-	$(BIN)/python -m pstl_lightning compare
+	$(BIN)/python -m pstl_lightning compare --methods '[zero_shot,finetune,search]' --strategies '[Subspace]'
 
 test: install
 	$(BIN)/python -m pytest -n 2
@@ -20,4 +20,5 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-deps lightning-bolts==0.7.0  # for the recipe in docs/reuse.md
 	touch $@

@@ -34,9 +34,8 @@ def measure(case):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     seconds = timed(lambda: trainer.fit(module, data))
     peak = mebibytes("VmHWM")
-    print(
-        f"{case}: peak {max(peak, loading):.0f} MiB, {peak - loaded:.0f} MiB above model and data; {seconds:.0f} s"
-    )
+    above = f"{peak - loaded:.0f} MiB above the loaded model and data"
+    print(f"{case}: peak {max(peak, loading):.0f} MiB, {above}; {seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from typing import Any
 
 import pytorch_lightning
 import torch
-from pytorch_lightning.loops import _TrainingEpochLoop
+from pytorch_lightning import Trainer
+from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.search.batches import Loader
@@ -33,10 +34,14 @@ class SearchLoop(_TrainingEpochLoop):
         old = trainer.fit_loop.epoch_loop
         loop = _loop_class(_package(trainer))(trainer)
         # The old loop holds the validation loader that fit() was given, and the step limits.
-        vars(loop).update(vars(old))
+        loop.__dict__.update(vars(old))
         trainer.fit_loop.epoch_loop = loop
         trainer.log_every_n_steps = min(trainer.log_every_n_steps, 1)
         return loop
+
+    def runs_in(self, trainer: Any) -> bool:
+        """Tell whether this is the Trainer's loop."""
+        return trainer.fit_loop.epoch_loop is self
 
     def continue_from(self, generations: int, checkpoint: dict[str, Any]) -> None:
         """Count ``generations`` as done, wherever in an epoch the checkpoint was saved."""
@@ -86,7 +91,7 @@ class SearchLoop(_TrainingEpochLoop):
 
     def begin(self, generation: Callable[[], float], first_batch: Any) -> None:
         """Take the function that runs a generation, and the batch to show to hooks."""
-        self.generation, self.first_batch = generation, first_batch  # type: ignore[method-assign]
+        self.generation, self.first_batch = generation, first_batch
         self.trainer.fit_loop.max_batches = 1
 
     def step_arguments(self, batch: Any, index: int) -> list[Any]:
@@ -132,10 +137,34 @@ class SearchLoop(_TrainingEpochLoop):
 
     def teardown(self) -> None:
         """Let go of the search's caches."""
-        vars(self).pop("generation", None)
+        self.__dict__.pop("generation", None)
         self.first_batch = None
         self._results.cpu()
         self.val_loop.teardown()
+
+
+def start_next_epoch_afresh(trainer: Trainer) -> None:
+    """Make a fit that was resumed between two epochs begin the next one like any other.
+
+    Lightning would keep the iterator that it made before that epoch was seeded and given to the sampler.
+    """
+    loop = trainer.fit_loop
+    if loop.restarted_on_epoch_end:  # Only with max_steps.
+        loop.epoch_progress.increment_completed()
+        loop.epoch_loop.restarting = False
+        loop.epoch_loop.on_iteration_done()
+    loop.on_iteration_done()
+
+
+def coming_epoch(trainer: Any) -> int:
+    """Return the epoch that runs next. Just after a resume, ``current_epoch`` is still the one before."""
+    return int(trainer.fit_loop.epoch_progress.current.processed)
+
+
+def training_loader(trainer: Trainer) -> Any:
+    """Return the loader that ``fit`` was given, which the Trainer shows only after the ``setup`` hooks."""
+    trainer.fit_loop.setup_data()
+    return trainer.train_dataloader
 
 
 def _package(trainer: Any) -> ModuleType:

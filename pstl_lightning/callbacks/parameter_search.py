@@ -87,7 +87,7 @@ class ParameterSearch(_EitherCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Install the search loop."""
-        if stage == "fit" and trainer.fit_loop.epoch_loop is not self._loop:
+        if stage == "fit" and not (self._loop and self._loop.runs_in(trainer)):
             self._loop, self._progress = SearchLoop.install(trainer), Progress(self.strategy, self.seed)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

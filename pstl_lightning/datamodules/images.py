@@ -17,6 +17,7 @@ from pstl_lightning.datamodules.image_sets import ImageSet, Indices, share_class
 from pstl_lightning.datamodules.image_splits import Split, SplitPlan, distinct
 from pstl_lightning.datamodules.samplers import EvaluationSampler
 from pstl_lightning.errors import InputError
+from pstl_lightning.loop import coming_epoch
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.seeding import run_seed
 
@@ -162,7 +163,7 @@ class ImageDataModule(LightningDataModule, ABC):
         sampler = AugmentingSampler(images)
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.
-            sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
+            sampler.set_epoch(coming_epoch(self.trainer))
         batch_size = self.batch_size or (32 if len(images) <= 5000 else 128)
         # BatchNorm cannot train on a last batch of one image.
         lone = len(sampler) > batch_size and len(sampler) % batch_size == 1

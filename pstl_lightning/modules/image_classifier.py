@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from pstl_lightning.datamodules.image_dataset import ImageDataset
 from pstl_lightning.datamodules.images import LABELLED, ImageDataModule
 from pstl_lightning.errors import InputError
+from pstl_lightning.loop import training_loader
 from pstl_lightning.modules.confusion import draw_confusion
 from pstl_lightning.modules.image_network import ImageNetworkModule
 from pstl_lightning.modules.image_scores import Scorecard
@@ -143,8 +144,7 @@ class ImageClassifier(ImageNetworkModule):
         if isinstance(datamodule, ImageDataModule):
             self.set_classes(datamodule.classes)
         elif not self.classes:
-            self.trainer.fit_loop.setup_data()
-            self.set_classes(_classes_of(self.trainer.train_dataloader))
+            self.set_classes(_classes_of(training_loader(self.trainer)))
 
     def teardown(self, stage: str) -> None:
         # Lightning takes out of eval mode only the layers that existed when it began to score.

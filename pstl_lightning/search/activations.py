@@ -32,7 +32,7 @@ def never_negative(trace: Trace) -> bool:
         if call.name in _LOSSES:
             return _is_plain(call, trace)
         if call.name in ("pow", "__pow__"):
-            return call.argument(1, "exponent") == 2
+            return bool(call.argument(1, "exponent") == 2)
         operands = (
             (*call.args, *call.kwargs.values()) if call.name in ("add", "mul", "div") else call.args[:1]
         )
@@ -84,6 +84,7 @@ class Activations:
     def __init__(self, trace: Trace, keep: list[int]) -> None:
         self.trace, self._keep = trace, [*keep, trace.result]
         self._values: Values = {}
+        self._sums: Values = {}
         self._plans: dict[str, _Plan] = {}
         self._stale = trace.calls
         # In half precision, another order of arithmetic would differ by more than a winner's margin.
@@ -108,6 +109,7 @@ class Activations:
         """Note that a parameter has changed. Call :meth:`update` before the next use."""
         plan = self._plan(name)
         self._values = {slot: value for slot, value in self._values.items() if slot not in plan.changed}
+        self._sums = {slot: value for slot, value in self._sums.items() if slot not in plan.changed}
         stale = {*self._stale, *plan.calls}
         self._stale = [call for call in self.trace.calls if call in stale]
 
@@ -120,7 +122,7 @@ class Activations:
             self._stale = []
         return self._values[self.trace.result]
 
-    def fitness(self, mutation: Mutation, mutated: Tensor, masked: bool) -> Tensor:
+    def fitness(self, mutation: Mutation, mutated: Tensor) -> Tensor:
         """Return the batch's fitness with ``mutated`` in place of the mutation's tensor."""
         trace, plan = self.trace, self._plan(mutation.tensor)
         cached = self._unchanged(plan.reads)
@@ -135,8 +137,8 @@ class Activations:
             if len(changed) == 1 and changed[0] in weights and exact:
                 if call.name == "mul" and all(trace.shapes[slot] == mutated.shape for slot in call.inputs):
                     weights.update(call.outputs)
-                elif changed[0] != call.inputs[0] and not (masked and mutation.filter is None):
-                    output = shortcuts.mutated_output(trace, call, mutation, values, cached)
+                elif changed[0] != call.inputs[0] and call.outputs:
+                    output = shortcuts.mutated_output(trace, call, mutation, values, cached, self._sums)
             elif any(slot in partial for slot in changed):
                 output = self._continue(call, changed, partial, values, cached)
             if output is None:

@@ -1,6 +1,6 @@
 """The thesis's four mutations (section 3.4.1), as small records that any rank can apply."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,12 @@ from torch import Tensor
 from pstl_lightning.search.randomness import generator
 
 Draws = Literal["mutation", "weight"]
-OPERATIONS = {"add": torch.add, "subtract": torch.sub, "multiply": torch.mul, "divide": torch.div}
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "divide": torch.div,
+}
 
 
 @dataclass(frozen=True)

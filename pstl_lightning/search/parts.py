@@ -22,7 +22,10 @@ class Part(Protocol):
     """Samples that are scored together. The network must hold the weights that the spans start from."""
 
     size: int
-    bytes: int
+
+    @property
+    def bytes(self) -> int:
+        """The memory that it holds."""
 
     def output_shape(self, layer: int) -> tuple[int, ...]:
         """Return the shape of the outputs of ``spans[layer]``."""
@@ -52,12 +55,13 @@ class WholePart:
     def perturb(self, coefficients: Sequence[Tensor], layer: int, noises: Tensor) -> Answer:
         """Score the samples once for each of ``noises``."""
         weights = weights_at(self._spans, coefficients)
-        span, inputs = self._spans[layer], []
+        span, inputs = self._spans[layer], list[Tensor]()
         values = noises.new_zeros(len(noises), self.size)
 
         def add(given: Tensor, output: Tensor) -> Tensor:
             inputs[:] = [given.clone()]
-            return output + noise.to(output)
+            noisy: Tensor = output + noise.to(output)
+            return noisy
 
         with self._problem.trying(weights):
             if not len(noises):

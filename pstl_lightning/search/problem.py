@@ -81,11 +81,11 @@ class Problem:
 
     def _seeded(self, loader: Loader) -> Loader:
         def load(copy: int) -> Iterator[Any]:
-            reseed(self.device, self.seed, "copy", copy)
+            reseed(self.seed, "copy", copy)
             for index, data in enumerate(loader(copy)):
                 yield data
                 # The consumer may have drawn numbers since, and which ones depends on its candidates.
-                reseed(self.device, self.seed, "copy", copy, index)
+                reseed(self.seed, "copy", copy, index)
 
         return load
 
@@ -122,7 +122,7 @@ class Problem:
     @contextmanager
     def isolated(self, batch: Batch) -> Iterator[Any]:
         """Lend a batch's data to users' code, which may write to it and to the network's buffers."""
-        reseed(self.device, self.seed, "fitness", batch.copy, batch.index)
+        reseed(self.seed, "fitness", batch.copy, batch.index)
         try:
             yield map_tensors(torch.clone, batch.data)
         finally:

@@ -3,11 +3,14 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
 
 from pstl_lightning.seeding import derive_seed
+
+_has_accelerator = cache(torch.accelerator.is_available)
 
 
 def generator(*purpose: int | str) -> torch.Generator:
@@ -15,14 +18,16 @@ def generator(*purpose: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*purpose))
 
 
-def reseed(device: torch.device, *purpose: int | str) -> None:
-    """Seed the global streams that a user's fitness or augmentation may draw from."""
+def reseed(*purpose: int | str) -> None:
+    """Seed the global streams for ``purpose``. Unlike ``seed_everything``, it keeps the run's seed."""
     seed = derive_seed(*purpose)
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    if _has_accelerator():
+        torch.manual_seed(seed)
+    else:
+        # That would queue a call and its traceback for each absent device: milliseconds every time.
+        torch.default_generator.manual_seed(seed)
 
 
 @contextmanager

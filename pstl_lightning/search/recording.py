@@ -151,7 +151,8 @@ def _memory(tensor: Tensor) -> Any:
 
 def record(fitness: Fitness, batch: Batch, parameters: Mapping[str, Tensor]) -> Trace:
     """Run the fitness once and return its trace. Use :class:`Tracer` for one that is checked."""
-    with _Recorder(parameters) as recorder:
+    recorder = _Recorder(parameters)
+    with recorder:
         value = fitness(batch)
     trace, result = recorder.trace, recorder.slot_of(value)
     if result is None or result not in trace.producers():

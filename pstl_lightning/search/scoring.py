@@ -65,7 +65,7 @@ class Scorer:
     ) -> Tensor:
         if cache is not None:
             try:
-                return cache.fitness(mutation, mutated, mutation.tensor in self._problem.masks)
+                return cache.fitness(mutation, mutated)
             except Diverged:
                 pass
         with self._problem.trying({mutation.tensor: mutated}):

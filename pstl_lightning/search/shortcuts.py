@@ -1,7 +1,7 @@
 """Arithmetic that gets a mutated layer's effect from cached values instead of running the layer again.
 
 A filter mutation changes one channel. That channel is carried alone through the calls that treat channels
-separately, and the next layer adds only the difference that it makes. One scalar on a whole layer is a
+separately, and the next layer adds only the difference that it makes. One scalar on a filter or a layer is a
 rescaling or a rank-one change of its cached output.
 """
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pstl_lightning.search.mutation import Mutation
-from pstl_lightning.search.trace import Call, Slot, Trace
+from pstl_lightning.search.trace import Call, Slot, Trace, Values
 
 _ELEMENTWISE = {"relu", "relu_", "relu6", "leaky_relu", "gelu", "silu", "elu", "tanh", "sigmoid", "hardswish"}
 _ELEMENTWISE |= {"hardtanh", "mish", "add", "add_", "__iadd__", "contiguous", "clone"}
@@ -98,28 +98,33 @@ def absorb(
 
 
 def mutated_output(
-    trace: Trace, call: Call, mutation: Mutation, values: Mapping[int, Tensor], cached: Mapping[int, Tensor]
+    trace: Trace, call: Call, mutation: Mutation, values: Mapping[int, Tensor], cached: Values, sums: Values
 ) -> Channels | Tensor | None:
-    """Return the output of a call whose only changed input is the mutated tensor, if there is a short way."""
-    inputs, slot = values[call.inputs[0]], trace.parameters[mutation.tensor]
-    if _is_norm(call) and mutation.filter is not None:
-        run = Channels(mutation.filter, inputs.narrow(1, mutation.filter, 1))
-        return carry(call, {call.inputs[0]: run}, values)
+    """Return the output of a call whose only changed input is the mutated tensor, if there is a short way.
+
+    ``sums`` holds, by output slot, what a filter of ones gives for the layer's input. It is added to here.
+    """
+    inputs, output, chosen = values[call.inputs[0]], call.outputs[0], mutation.filter
+    if _is_norm(call) and chosen is not None:
+        return carry(call, {call.inputs[0]: Channels(chosen, inputs.narrow(1, chosen, 1))}, values)
     if not is_layer(trace, call):
         return None
+    part = slice(None) if chosen is None else slice(chosen, chosen + 1)
     weight, bias = values[call.args[1].index], _bias(call, values)
-    if mutation.filter is not None:
-        one = slice(mutation.filter, mutation.filter + 1)
-        return Channels(
-            mutation.filter, _product(call, inputs, weight[one], None if bias is None else bias[one])
-        )
-    before = cached.get(call.outputs[0])
-    if before is None or mutation.draws == "weight" or call.args[1].index != slot:
-        return None
+    bias = None if bias is None else bias[part]
+    masked = call.args[1].index != trace.parameters[mutation.tensor]
+    if output not in cached or mutation.draws == "weight" or masked:
+        return None if chosen is None else Channels(chosen, _product(call, inputs, weight[part], bias))
+
+    before = cached[output][:, part]
     if mutation.operation in ("add", "subtract"):
-        step = mutation.scalar if mutation.operation == "add" else -mutation.scalar
-        return before + _product(call, inputs, torch.full_like(weight[:1], step))
-    factor = mutation.scalar if mutation.operation == "multiply" else 1 / mutation.scalar
-    if bias is None:
-        return before * factor
-    return torch.add((bias * (1 - factor)).view(-1, *[1] * (before.ndim - 2)), before, alpha=factor)
+        if output not in sums:
+            total = inputs.sum(1, keepdim=True)
+            sums[output] = _product(call, total, torch.ones_like(weight[:1, :1]))
+        after = before.add(sums[output], alpha=mutation.scalar * (1 if mutation.operation == "add" else -1))
+    else:
+        factor = mutation.scalar if mutation.operation == "multiply" else 1 / mutation.scalar
+        after = before * factor
+        if bias is not None:
+            after += (bias * (1 - factor)).view(-1, *[1] * (before.ndim - 2))
+    return after if chosen is None else Channels(chosen, after)

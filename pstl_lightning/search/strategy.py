@@ -67,14 +67,13 @@ class Search(ABC):
     def advance(self, generation: int) -> Outcome:
         """Run one generation, counted from 0. If it raises, the network and the state are as they were."""
 
-    @abstractmethod
-    def refresh(self) -> None:
+    def refresh(self) -> None:  # noqa: B027
         """Forget cached values: something other than this search changed the fitness or the weights."""
 
-    @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """Return what continuing needs, as tensors and primitives that later generations leave alone."""
+        return {}
 
-    @abstractmethod
     def findings(self) -> Findings:
         """Describe the result so far."""
+        return Findings()

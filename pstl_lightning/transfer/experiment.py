@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pstl_lightning.callbacks.reseed import reseed
+from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer import scoring
 from pstl_lightning.transfer.checkpoints import save_module
 from pstl_lightning.transfer.comparison import Comparison, number

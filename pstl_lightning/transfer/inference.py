@@ -11,9 +11,9 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from pstl_lightning.callbacks.reseed import reseed
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import write_csv
+from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer import scoring
 from pstl_lightning.transfer.config import Config
 from pstl_lightning.transfer.data import for_trainer, load_data

@@ -7,8 +7,8 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torchmetrics import Metric
 
-from pstl_lightning.callbacks.reseed import reseed
 from pstl_lightning.errors import InputError
+from pstl_lightning.search.randomness import reseed
 from pstl_lightning.seeding import run_seed
 from pstl_lightning.transfer.config import Config
 from pstl_lightning.transfer.data import for_trainer

@@ -14,8 +14,9 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pstl_lightning.callbacks.best_weights import BestWeights, copy_weights, is_better
 from pstl_lightning.callbacks.journal import Journal, Point
-from pstl_lightning.callbacks.reseed import ReseedEpochs, reseed
+from pstl_lightning.callbacks.reseed import ReseedEpochs
 from pstl_lightning.files import atomic_write
+from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer import scoring
 from pstl_lightning.transfer.checkpoints import save_module
 from pstl_lightning.transfer.data import for_trainer

@@ -6,10 +6,10 @@ from pathlib import Path
 from pytorch_lightning import LightningDataModule, LightningModule
 
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
-from pstl_lightning.callbacks.reseed import reseed
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
 from pstl_lightning.search import Greedy, Strategy, Subspace
+from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer.config import Config, blame
 from pstl_lightning.transfer.data import load_data
 from pstl_lightning.transfer.methods import Row, plan_rows
