@@ -49,7 +49,7 @@ def _draw(true: Doubles, predicted: Doubles, names: list[str], ratios: Doubles, 
     order = order[np.linspace(0, len(order) - 1, min(len(order), MOST_DRAWN)).round().astype(int)]
     height = max(4.6, 1.1 + 0.135 * len(order))
     figure = Figure(figsize=(10, height))
-    cloud = figure.add_axes((0.07, 1 - 4.4 / height + 0.4 / height, 0.36, 3.6 / height))
+    cloud = figure.add_axes((0.09, 1 - 4.0 / height, 0.36, 3.6 / height))
     bars = figure.add_axes((0.64, 0.6 / height, 0.34, 1 - 1.0 / height))
     every = 1 + true.size // MOST_POINTS
     fade = float(np.clip(1500 / true.size, 0.12, 0.6))
