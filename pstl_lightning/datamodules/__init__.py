@@ -1,10 +1,6 @@
-"""One DataModule per data set, their splits and their file readers.
+"""One DataModule per data set, their splits and their file readers."""
 
-Names are imported on first use, so that one domain's files do not load another's libraries.
-"""
-
-from importlib import import_module
-from typing import Any
+from pstl_lightning.lazy import lazy_exports
 
 _HOMES = {
     "ArrayDataModule": "image_arrays",
@@ -20,9 +16,4 @@ _HOMES = {
     "USPSDataModule": "public_images",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

@@ -8,12 +8,12 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from pstl_lightning.datamodules.health_dataset import NoiseSampler, SubjectDataset
+from pstl_lightning.datamodules.health_dataset import SubjectDataset
 from pstl_lightning.datamodules.health_encoders import Floats
 from pstl_lightning.datamodules.health_matching import check_features, check_subjects, outcomes_of
 from pstl_lightning.datamodules.health_preparation import Doubles, Preparation, State
 from pstl_lightning.datamodules.health_splits import SplitSizes, SubjectSplit
-from pstl_lightning.datamodules.samplers import EvaluationSampler
+from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
 from pstl_lightning.datamodules.tables.cohort import Cohort, Reading, read_cohort, read_new_subjects
 from pstl_lightning.datamodules.tables.subjects import IdRules
 from pstl_lightning.errors import InputError
@@ -179,7 +179,7 @@ class HealthDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         subjects = self._dataset("fit", self.input_noise * self.preparation.scales.noise)
-        return DataLoader(subjects, self.batch_size, sampler=NoiseSampler(subjects))
+        return DataLoader(subjects, batch_size=self.batch_size, sampler=TrainingSampler(subjects))
 
     def val_dataloader(self) -> DataLoader[Any]:
         return _in_order(self._dataset("val"))
@@ -207,4 +207,4 @@ class HealthDataModule(LightningDataModule):
 
 
 def _in_order(subjects: SubjectDataset) -> DataLoader[Any]:
-    return DataLoader(subjects, 512, sampler=EvaluationSampler(len(subjects)))
+    return DataLoader(subjects, batch_size=512, sampler=EvaluationSampler(len(subjects)))

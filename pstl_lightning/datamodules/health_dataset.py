@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pstl_lightning.datamodules.samplers import TrainingSampler
 from pstl_lightning.seeding import derive_seed
 
 
@@ -34,15 +33,3 @@ class SubjectDataset(Dataset[tuple[Tensor, Tensor | str]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor | str]:
         return self.inputs[index], self.labels[index]
-
-
-class NoiseSampler(TrainingSampler):
-    """Show each epoch a new noisy copy."""
-
-    def __init__(self, subjects: SubjectDataset) -> None:
-        super().__init__(len(subjects), subjects.seed)
-        self.subjects = subjects
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self.subjects.set_epoch(epoch + 1)

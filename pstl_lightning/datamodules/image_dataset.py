@@ -8,7 +8,6 @@ from torch.utils.data import Dataset
 
 from pstl_lightning.datamodules.augmentation import DRAWS, Augmentation
 from pstl_lightning.datamodules.image_sets import ImageSet, Indices
-from pstl_lightning.datamodules.samplers import TrainingSampler
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.seeding import derive_seed
 
@@ -59,15 +58,3 @@ class ImageDataset(Dataset[Sample]):
         if self.named:
             return list(zip(pixels, map(self.images.pictures.name, chosen), strict=True))
         return list(zip(pixels, torch.from_numpy(self.images.labels[chosen]), strict=True))
-
-
-class AugmentingSampler(TrainingSampler):
-    """Show each epoch a new augmented copy. Workers start after ``set_epoch``, so they see it too."""
-
-    def __init__(self, images: ImageDataset) -> None:
-        super().__init__(len(images), images.seed)
-        self.images = images
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self.images.set_epoch(epoch + 1)

@@ -12,10 +12,10 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from pstl_lightning.datamodules.augmentation import Augmentation
-from pstl_lightning.datamodules.image_dataset import AugmentingSampler, ImageDataset, Sample
+from pstl_lightning.datamodules.image_dataset import ImageDataset, Sample
 from pstl_lightning.datamodules.image_sets import ImageSet, Indices, share_classes
 from pstl_lightning.datamodules.image_splits import Split, SplitPlan, distinct
-from pstl_lightning.datamodules.samplers import EvaluationSampler
+from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import coming_epoch
 from pstl_lightning.networks.preprocessing import Preprocessing
@@ -160,7 +160,7 @@ class ImageDataModule(LightningDataModule, ABC):
         images = ImageDataset(
             self._sets[0], self.indices.train, self.preprocessing, self.augmentation, self.seed
         )
-        sampler = AugmentingSampler(images)
+        sampler = TrainingSampler(images)
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.
             sampler.set_epoch(coming_epoch(self.trainer))

@@ -1,10 +1,6 @@
-"""One LightningModule per domain.
+"""One LightningModule per domain."""
 
-Names are imported on first use, so that one domain's files do not load another's libraries.
-"""
-
-from importlib import import_module
-from typing import Any
+from pstl_lightning.lazy import lazy_exports
 
 _HOMES = {
     "ImageClassifier": "image_classifier",
@@ -12,9 +8,4 @@ _HOMES = {
     "OutcomeRegressor": "outcome_regressor",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

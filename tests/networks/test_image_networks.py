@@ -7,9 +7,10 @@ from torchvision import models
 from torchvision.transforms.functional import to_tensor
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.networks import CifarNet, StochasticNet
 from pstl_lightning.networks.backbones import find_backbone
+from pstl_lightning.networks.cifarnet import CifarNet
 from pstl_lightning.networks.heads import output_tensors, select_outputs
+from pstl_lightning.networks.stochasticnet import StochasticNet
 from tests.image_samples import stripes
 
 
