@@ -24,7 +24,8 @@ from pstl_lightning.search.loaders import whole_loader
 class SearchLoop(_TrainingEpochLoop):
     """Runs one generation in place of an epoch of gradient steps. To hooks it is an epoch of one batch."""
 
-    generation: Callable[[], float]
+    start: Callable[[], tuple[Callable[[], float], Any]]
+    generation: Callable[[], float] | None = None
     """Runs a generation, logs it and returns its fitness."""
     first_batch: Any = None
 
@@ -83,15 +84,27 @@ class SearchLoop(_TrainingEpochLoop):
             )
             # Not islice(batches): a CombinedLoader starts again whenever iter() is called on it.
             for batch, _, index in islice(iter(lambda: next(batches, None), None), most):
-                batch = trainer.precision_plugin.convert_input(batch)
-                batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=index)
-                yield trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+                if batch is not None:
+                    yield self._transferred(batch, index, training)
 
         return load
 
-    def begin(self, generation: Callable[[], float], first_batch: Any) -> None:
-        """Take the function that runs a generation, and the batch to show to hooks."""
-        self.generation, self.first_batch = generation, first_batch
+    def _transferred(self, batch: Any, index: int, training: bool) -> Any:
+        trainer = self.trainer
+        trainer.validating = not training  # the transfer hooks ask, to know whether to augment
+        try:
+            batch = trainer.precision_plugin.convert_input(batch)
+            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=index)
+            return trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+        finally:
+            trainer.training = True
+
+    def begin(self, start: Callable[[], tuple[Callable[[], float], Any]]) -> None:
+        """Take a function that returns the one that runs a generation, and a batch to show to hooks.
+
+        It is called in the first epoch, since a module's step may need what that epoch's hooks set up.
+        """
+        self.start, self.generation = start, None
         self.trainer.fit_loop.max_batches = 1
 
     def step_arguments(self, batch: Any, index: int) -> list[Any]:
@@ -104,6 +117,8 @@ class SearchLoop(_TrainingEpochLoop):
         hooks = import_module(f"{_package(trainer).__name__}.trainer.call")
         if trainer.world_size > 1:
             self._broadcast_sigterm_tensor()
+        if self.generation is None:
+            self.generation, self.first_batch = self.start()
         progress.reset_on_run()
         self.val_loop.batch_progress.total.reset()
         progress.is_last_batch = True
@@ -137,8 +152,8 @@ class SearchLoop(_TrainingEpochLoop):
 
     def teardown(self) -> None:
         """Let go of the search's caches."""
-        self.__dict__.pop("generation", None)
-        self.first_batch = None
+        self.__dict__.pop("start", None)
+        self.generation = self.first_batch = None
         self._results.cpu()
         self.val_loop.teardown()
 

@@ -1,6 +1,7 @@
 """The callback that turns a ``Trainer.fit`` into a search."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from pstl_lightning.callbacks.training_loss import TrainingLoss
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import SearchLoop
 from pstl_lightning.search import Problem, Strategy, Subspace
+from pstl_lightning.search.batches import map_tensors
 from pstl_lightning.search.parameters import select_parameters
 from pstl_lightning.search.progress import Progress
 from pstl_lightning.search.ranks import Ranks
@@ -95,9 +97,13 @@ class ParameterSearch(_EitherCallback):
         self.check(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Load the data and start the strategy."""
-        loop = self._loop
-        assert loop is not None
+        """Hand the search to the loop."""
+        assert self._loop is not None
+        self._loop.begin(partial(self._start, self._loop, trainer, pl_module))
+
+    def _start(
+        self, loop: SearchLoop, trainer: Trainer, pl_module: LightningModule
+    ) -> tuple[Callable[[], float], Any]:
         train = loop.loader(self.seed, training=True)
         assert train is not None
         step, own = TrainingLoss(pl_module, loop), getattr(pl_module, "search_fitness", None)
@@ -109,18 +115,19 @@ class ParameterSearch(_EitherCallback):
                     return self.fitness(pl_module, batch)
                 return step(batch, index) if own is None else own(batch)
 
-        problem = Problem(
-            pl_module,
-            fitness,
-            train,
-            loop.loader(self.seed, training=False),
-            parameters=self._patterns(pl_module),
-            seed=self.seed,
-            incremental=self.incremental,
-            cache_bytes=self.cache_mb * 2**20,
-            ranks=Ranks(trainer.global_rank, trainer.world_size),
-        )
+        validation = loop.loader(self.seed, training=False)
         with step.muted():
+            problem = Problem(
+                pl_module,
+                fitness,
+                train,
+                validation,
+                parameters=self._patterns(pl_module),
+                seed=self.seed,
+                incremental=self.incremental,
+                cache_bytes=self.cache_mb * 2**20,
+                ranks=Ranks(trainer.global_rank, trainer.world_size),
+            )
             self._progress.start(problem)
 
         def generation() -> float:
@@ -133,7 +140,8 @@ class ParameterSearch(_EitherCallback):
                 pl_module.log("val_fitness", outcome.val_fitness, prog_bar=True, batch_size=1)
             return outcome.fitness
 
-        loop.begin(generation, problem.train.first.data)
+        with problem.scoring():
+            return generation, map_tensors(Tensor.clone, problem.train.first.data)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Free the caches."""
@@ -154,6 +162,6 @@ class ParameterSearch(_EitherCallback):
         if trainer.state.fn != "fit" or self._loop is None:
             return
         self._progress = Progress(self.strategy, self.seed)
-        if state := checkpoint["callbacks"].get(self.state_key):
+        if state := checkpoint.get("callbacks", {}).get(self.state_key):
             self._progress.load_state_dict(state)
         self._loop.continue_from(len(self.history), checkpoint)

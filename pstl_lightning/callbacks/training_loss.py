@@ -36,7 +36,14 @@ class TrainingLoss:
 
     @contextmanager
     def _intercepted(self) -> Iterator[None]:
+        trainer = self._loop.trainer
         with ExitStack() as stack:
+            # A manual step calls these itself. A gradient scaler or a finite schedule would raise.
+            stack.enter_context(
+                patch.object(trainer.strategy, "optimizer_step", lambda _, closure, *__, **___: closure())
+            )
+            for config in trainer.lr_scheduler_configs:
+                stack.enter_context(patch.object(config.scheduler, "step", lambda *_, **__: None))
             for child in self._module.modules():
                 if hasattr(child, "manual_backward"):
                     stack.enter_context(
@@ -53,6 +60,7 @@ class TrainingLoss:
     def muted(self) -> Iterator[None]:
         """Keep candidates out of the logs, the metrics and the lists in which a module collects outputs."""
         lists = [(value, len(value)) for value in vars(self._module).values() if type(value) is list]
+        counts = [metric.update_count for metric in self._metrics]
         try:
             with self._intercepted():
                 yield
@@ -60,8 +68,9 @@ class TrainingLoss:
             self._logged = []
             for value, length in lists:
                 del value[length:]
-            for metric in self._metrics:
-                metric.reset()
+            for metric, count in zip(self._metrics, counts, strict=True):
+                if metric.update_count != count:  # others may hold a best value of all epochs
+                    metric.reset()
 
     def log_epoch(self, problem: Problem, changed: bool) -> None:
         """Log what an epoch of the step logs with the current weights. Unless they changed, it is known."""

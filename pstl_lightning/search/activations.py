@@ -17,28 +17,34 @@ _SIGN_KEEPING = {"mean", "sum", "sqrt", "float", "double", "to", "detach", "add"
 
 def never_negative(trace: Trace) -> bool:
     """Tell whether the trace shows that its fitness cannot be negative, whatever the weights."""
-    producers = trace.producers()
+    producers, seen = trace.producers(), set()
+    pending: list[object] = [Slot(trace.result)]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, int | float) and value < 0:
+            return False
+        if isinstance(value, Slot) and value not in seen:
+            seen.add(value)
+            if (operands := _sign_rests_on(value.index, trace, producers)) is None:
+                return False
+            pending += operands
+    return True
 
-    def holds(value: object) -> bool:
-        if not isinstance(value, Slot):
-            return not isinstance(value, int | float) or value >= 0
-        if (call := producers.get(value.index)) is None:
-            return value.index not in trace.parameters.values() and bool(
-                (trace.leaves[value.index] >= 0).all()
-            )
-        if call.name == "nll_loss":
-            source = producers.get(call.inputs[0])
-            return source is not None and source.name == "log_softmax" and holds(call.argument(2, "weight"))
-        if call.name in _LOSSES:
-            return _is_plain(call, trace)
-        if call.name in ("pow", "__pow__"):
-            return bool(call.argument(1, "exponent") == 2)
-        operands = (
-            (*call.args, *call.kwargs.values()) if call.name in ("add", "mul", "div") else call.args[:1]
-        )
-        return call.name in _SIGN_KEEPING and all(map(holds, operands))
 
-    return holds(Slot(trace.result))
+def _sign_rests_on(slot: int, trace: Trace, producers: dict[int, Call]) -> tuple[object, ...] | None:
+    """Return the values that keep a slot from being negative if they are not, or None if none can."""
+    if (call := producers.get(slot)) is None:
+        return () if slot not in trace.parameters.values() and (trace.leaves[slot] >= 0).all() else None
+    if call.name == "nll_loss":
+        source = producers.get(call.inputs[0])
+        return (call.argument(2, "weight"),) if source and source.name == "log_softmax" else None
+    if call.name in _LOSSES:
+        return () if _is_plain(call, trace) else None
+    if call.name in ("pow", "__pow__"):
+        return () if call.argument(1, "exponent") == 2 else None
+    if call.name in ("add", "mul", "div"):
+        return *call.args, *call.kwargs.values()
+    return call.args[:1] if call.name in _SIGN_KEEPING else None
 
 
 def _is_plain(loss: Call, trace: Trace) -> bool:

@@ -1,11 +1,14 @@
 """The data that candidates are scored on: the same batches every time, kept while memory allows."""
 
+from abc import ABC
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, fields, is_dataclass
 from itertools import islice
 from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -15,13 +18,30 @@ STEP_SAMPLES = 256
 """How many samples are worked on at a time."""
 
 
+class _Frozen(ABC):  # noqa: B024
+    """Any frozen dataclass. ``apply_to_collection`` would give up after its first field."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: Any) -> bool:
+        return is_dataclass(kind) and bool(kind.__dataclass_params__.frozen)  # type: ignore[union-attr]
+
+
 def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
     """Return a batch of the same form with ``function`` applied to each tensor."""
-    return apply_to_collection(data, Tensor, function, allow_frozen=True)
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return function(item)
+        changed = copy(item)
+        for field in fields(item):
+            object.__setattr__(changed, field.name, map_tensors(function, getattr(item, field.name)))
+        return changed
+
+    return apply_to_collection(data, (Tensor, _Frozen), visit)
 
 
 def tensors_in(data: Any) -> list[Tensor]:
-    """Return a batch's tensors."""
+    """Return a batch's dense tensors."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -29,7 +49,7 @@ def tensors_in(data: Any) -> list[Tensor]:
         return tensor
 
     map_tensors(note, data)
-    return found
+    return [tensor for tensor in found if tensor.layout == torch.strided]
 
 
 class Budget:

@@ -55,7 +55,7 @@ class SampleFitness:
         values = means.behind(value) if value.numel() == 1 and batch.size > 1 else value
         if values is None or values.numel() % batch.size:
             return value, None
-        values = values if values.is_floating_point() else values.float()
+        values = (values if values.is_floating_point() else values.float()).to(self._problem.device)
         return value, values if values.shape == (batch.size,) else values.reshape(batch.size, -1).mean(1)
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -100,8 +100,8 @@ class _GreedySearch(Search):
     def _spread(self) -> float:
         if self._output.module is None:
             return 0.0
-        features = self._output.input(self._problem, self._problem.train.first)
-        return float((features - features.mean(0)).abs().mean())
+        inputs = self._output.inputs(self._problem, self._problem.train.first)
+        return sum(float((features - features.mean(0)).abs().mean()) for features in inputs)
 
     def _survives(self, weights: dict[str, Tensor], spread: float) -> bool:
         if not spread:

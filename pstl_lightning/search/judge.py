@@ -25,7 +25,7 @@ def held_out(problem: Problem) -> Batches | None:
     try:
         if batches is not None:
             problem.fitness(batches.first)
-    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:  # a training step can fail on another form of batch in any way
         log.warning("The fitness cannot score validation batches (%r), so training fitness decides.", error)
         return None
     return batches

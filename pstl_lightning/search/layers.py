@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.parameters import bias_of, layer_names
 from pstl_lightning.search.problem import Problem
+from pstl_lightning.search.recording import record
 from pstl_lightning.search.trace import map_arguments, returned_tensors
 
 Plain = nn.Linear | nn.Conv1d | nn.Conv2d
@@ -46,12 +47,12 @@ class Layer:
         with _hooked(self.module, hook):
             yield
 
-    def input(self, problem: Problem, batch: Batch) -> Tensor:
-        """Return what the module is given for a batch."""
+    def inputs(self, problem: Problem, batch: Batch) -> list[Tensor]:
+        """Return what the module is given for a batch, each time that it runs. It may not run at all."""
         inputs: list[Tensor] = []
         with self.watched(lambda given, _: inputs.append(given.float().clone())):
             problem.fitness(batch)
-        return inputs[0]
+        return inputs
 
     def _windows(self, inputs: Tensor) -> tuple[Tensor, int]:
         """Return a view as (samples, positions..., a filter's window...), and the window's first axis."""
@@ -86,7 +87,11 @@ class Layer:
         """Return up to about ``most`` input rows from all of ``batches``."""
         share = most / sum(batch.size for batch in batches)
         return torch.cat(
-            [self.some_rows(self.input(problem, b), ceil(share * b.size), random) for b in batches]
+            [
+                self.some_rows(x, ceil(share * b.size), random)
+                for b in batches
+                for x in self.inputs(problem, b)
+            ]
         )
 
     def output_rows(self, outputs: Tensor) -> Tensor:
@@ -145,10 +150,16 @@ def find_layers(problem: Problem, batch: Batch) -> list[Layer]:
             if isinstance(module, Plain) and id(module.weight) in names:
                 stack.enter_context(_hooked(module, partial(note, module)))
         with uses:
-            problem.fitness(batch)
-    order = list(dict.fromkeys(reversed(uses.used)))[::-1] or list(
-        names.values()
-    )  # compiled code shows no use
+            trace = record(
+                problem.fitness, batch, {name: problem.parameters[name] for name in names.values()}
+            )
+    # Compiled code shows no use.
+    order = list(dict.fromkeys(reversed(uses.used)))[::-1] or list(names.values())
+    if trace.obstacle is None:
+        # Layers may run after the output layer for something that is only logged, or not used at all.
+        read = {slot for call in trace.before([trace.result]) for slot in call.inputs}
+        while len(order) > 1 and trace.parameters[order[-1]] not in read:
+            order.pop()
     return [
         seen[name][0]
         if name in seen and uses.used.count(name) == 1 and _is_ordinary(problem, *seen[name])

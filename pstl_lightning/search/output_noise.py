@@ -10,7 +10,7 @@ from torch import Tensor
 from pstl_lightning.search.batches import STEP_SAMPLES, Batch, grouped, tensors_in
 from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.moves import Span
-from pstl_lightning.search.parts import CachedPart, Part, WholePart, layer_call
+from pstl_lightning.search.parts import CachedPart, Part, WholePart, layer_call, shows_layers
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.randomness import generator
 from pstl_lightning.search.recording import Tracer
@@ -41,7 +41,8 @@ class OutputNoise:
         self._noise = torch.empty(0)
 
     def _is_augmented(self) -> bool:
-        plain, other = self._problem.train.first, next(self._problem.augmented(1))
+        plain = self._problem.train.first
+        other = next(self._problem.augmented(1), plain)
         return not all(map(torch.equal, tensors_in(plain.data), tensors_in(other.data)))
 
     def _groups(self) -> Iterator[list[Batch]]:
@@ -49,7 +50,7 @@ class OutputNoise:
 
     def _trace(self, batch: Batch) -> Trace | None:
         trace = self._tracer(batch) if self._problem.incremental and not self._tracer.failed else None
-        return None if trace is None or trace.obstacle else trace
+        return trace if trace and shows_layers(trace, self._layers, batch.size) else None
 
     def inputs(self) -> list[Tensor]:
         """Return a sample of each layer's input rows, from which to find its directions."""
@@ -59,12 +60,12 @@ class OutputNoise:
             trace = self._traces[batch.copy, batch.index] = self._trace(batch)
             for layer, seen in zip(self._layers, rows, strict=True):
                 if trace is None:
-                    inputs = layer.input(self._problem, batch)
+                    inputs = layer.inputs(self._problem, batch)
                 else:
                     slot = layer_call(trace, layer.weight).inputs[0]
-                    inputs = trace.replay(trace.before([slot]), {}, [slot])[slot]
-                seen.append(layer.some_rows(inputs, 8 * batch.size, random))
-                held += inputs.numel()
+                    inputs = [trace.replay(trace.before([slot]), {}, [slot])[slot]]
+                seen += [layer.some_rows(given, 8 * batch.size, random) for given in inputs]
+                held += sum(given.numel() for given in inputs)
             if held >= _SEEN_VALUES or len(self._traces) * batch.size >= _SEEN_SAMPLES:
                 break
         return [torch.cat(seen) for seen in rows]
@@ -84,11 +85,10 @@ class OutputNoise:
         parts: list[Part] = []
         for batch in group:
             trace = self._traces.pop((batch.copy, batch.index), None) or self._trace(batch)
-            parts.append(
-                WholePart(self._problem, self._fitness, self._spans, batch)
-                if trace is None
-                else CachedPart(self._problem, self._spans, trace, batch.size)
-            )
+            if trace is not None:
+                parts.append(CachedPart(self._problem, self._spans, trace, batch.size))
+            elif (whole := WholePart(self._problem, self._fitness, self._spans, batch)).usable:
+                parts.append(whole)
         cached = [part for part in parts if isinstance(part, CachedPart)]
         return [cached[0]] if 1 < len(cached) == len(parts) and cached[0].absorb(cached[1:]) else parts
 
@@ -103,6 +103,8 @@ class OutputNoise:
 
     def slopes(self, parts: list[Part], coefficients: list[Tensor], step: int) -> list[Tensor]:
         """Return the mean fitness's slopes along each span's coefficients, from mirrored noises."""
+        if not parts:
+            return [torch.zeros_like(values) for values in coefficients]
         ranks, slopes = self._problem.ranks, []
         for position, span in enumerate(self._spans):
             size = span.unit * (_LAST_NOISE if position == len(self._spans) - 1 else _HIDDEN_NOISE)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pstl_lightning.search.batches import Batch, tensors_in
+from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.moves import Span, weights_at
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.replays import constant_bytes
@@ -40,17 +42,17 @@ class WholePart:
     def __init__(self, problem: Problem, fitness: Fitness, spans: Sequence[Span], batch: Batch) -> None:
         self._problem, self._fitness, self._spans, self._batch = problem, fitness, spans, batch
         self.size, self.bytes = batch.size, constant_bytes(problem, tensors_in(batch.data))
-        self._shapes: list[tuple[int, ...]] = []
+        self._shapes: list[list[tuple[int, ...]]] = [[] for _ in spans]
         with ExitStack() as stack:
-            for span in spans:
-                stack.enter_context(
-                    span.layer.watched(lambda _, output: self._shapes.append(tuple(output.shape)))
-                )
+            for span, shapes in zip(spans, self._shapes, strict=True):
+                stack.enter_context(span.layer.watched(partial(_note_shape, shapes)))
             fitness(batch)
+        self.usable = all(len(shapes) == 1 and _by_sample(shapes[0], self.size) for shapes in self._shapes)
+        """Whether each layer ran once, with a row per sample, as it did for the first batch."""
 
     def output_shape(self, layer: int) -> tuple[int, ...]:
         """Return the shape of a layer's outputs."""
-        return self._shapes[layer]
+        return self._shapes[layer][0]
 
     def perturb(self, coefficients: Sequence[Tensor], layer: int, noises: Tensor) -> Answer:
         """Score the samples once for each of ``noises``."""
@@ -65,16 +67,38 @@ class WholePart:
 
         with self._problem.trying(weights):
             if not len(noises):
-                inputs.append(span.layer.input(self._problem, self._batch))
+                inputs += span.layer.inputs(self._problem, self._batch)
             with span.layer.watched(add):
                 for row, noise in zip(values, noises, strict=True):  # noqa: B007
                     row.copy_(self._fitness(self._batch))
         return values, lambda slopes: span.credit(inputs[0], slopes)
 
 
+def _note_shape(shapes: list[tuple[int, ...]], _: Tensor, output: Tensor) -> None:
+    shapes.append(tuple(output.shape))
+
+
+def _by_sample(shape: tuple[int, ...], size: int) -> bool:
+    return len(shape) > 1 and shape[0] == size
+
+
 def layer_call(trace: Trace, weight: str) -> Call:
-    """Return the call that applies a layer's weight."""
+    """Return the first linear or convolution call that a weight reaches. Ask :func:`shows_layers` first."""
     return next(call for call in trace.after([trace.parameters[weight]]) if call.name in LAYERS)
+
+
+def shows_layers(trace: Trace, layers: Sequence[Layer], size: int) -> bool:
+    """Tell whether a trace is sound, and has each layer as a call of its own with a row per sample."""
+
+    def shows(weight: str) -> bool:
+        reached: set[int] = set()
+        for call in trace.after([trace.parameters[weight]]):
+            if call.name in LAYERS:
+                return call.inputs[0] not in reached and _by_sample(trace.shapes[call.outputs[0]], size)
+            reached.update(call.outputs)
+        return False
+
+    return trace.obstacle is None and all(shows(layer.weight) for layer in layers)
 
 
 class CachedPart:
@@ -95,7 +119,7 @@ class CachedPart:
             if call.name == "linear" and call.inputs[0] in trace.leaves and span.mask is None:
                 self._fixed[position] = span.coordinates(values[call.inputs[0]])
                 values[call.outputs[0]] = call.evaluate(values.__getitem__)
-        self._calls = trace.before([trace.result], values)
+        self._calls = trace.before([trace.result, *(call.outputs[0] for call in self._layers)], values)
         read = {slot for call in self._calls for slot in call.inputs} | {c.outputs[0] for c in self._layers}
         self._values = {slot: value for slot, value in values.items() if slot in read}
         self._shapes = [trace.shapes[call.outputs[0]][1:] for call in self._layers]
@@ -182,7 +206,7 @@ class CachedPart:
             tolerance = 0.05 if any(call.autocast for call in self._calls) else 1e-4
             if found.shape == expected.shape and torch.allclose(found, expected, tolerance, tolerance / 10):
                 return True
-        except (RuntimeError, ValueError, IndexError, KeyError):  # sizes were written into the calls
+        except (RuntimeError, ValueError, LookupError, AssertionError):  # sizes were written into the calls
             pass
         self._values, self._fixed, self.size = alone
         return False

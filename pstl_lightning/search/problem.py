@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.search.batches import Batch, Batches, Budget, Loader, map_tensors
@@ -57,20 +58,28 @@ class Problem:
         self._buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
         # Half the budget at most, so that large data still leaves room for activations.
         for_data = Budget(cache_bytes // 2)
-        with borrowed_streams(self.device):
-            self.train = Batches(self._seeded(train), for_data)
+        with self.scoring():
+            self.train = self._load(train, for_data, "training")
         self.budget.take(cache_bytes // 2 - for_data.left)
         if not self.train.count:
             raise InputError("The training loader gave no batch. Give the search at least one sample.")
-        if not self.ranks.agree(self.train.checksum, self.device):
+        if any(map(is_lazy, (*network.parameters(), *network.buffers()))):
+            with self.scoring():
+                self.fitness(self.train.first)
+            self.parameters = {name: p for name, p in self.parameters.items() if not is_lazy(p)}
+
+    def _load(self, loader: Loader, budget: Budget, kind: str) -> Batches:
+        batches = Batches(self._seeded(loader), budget)
+        if not self.ranks.agree(batches.checksum, self.device):
             raise InputError(
-                "The ranks hold different training data. The search shares candidates, not samples: "
+                f"The ranks hold different {kind} data. The search shares candidates, not samples: "
                 "give every rank the whole data set, with the same split."
             )
+        return batches
 
     def validation(self) -> Batches | None:
         """Load the held-out data."""
-        batches = Batches(self._seeded(self._validation), self.budget) if self._validation else None
+        batches = self._load(self._validation, self.budget, "validation") if self._validation else None
         return batches if batches and batches.count else None
 
     def augmented(self, copy: int) -> Iterator[Batch]:
@@ -97,6 +106,7 @@ class Problem:
             (module, name, buffer, buffer.clone())
             for module in modes
             for name, buffer in module.named_buffers(recurse=False)
+            if _is_writable(buffer)
         ]
         self.network.eval()
         try:
@@ -117,7 +127,7 @@ class Problem:
                 f"The fitness returned {type(value).__name__}, not a tensor. Return the loss from "
                 "training_step, or give ParameterSearch a fitness=(module, batch) -> Tensor."
             ) from None
-        return value
+        return value.to(self.device)
 
     @contextmanager
     def isolated(self, batch: Batch) -> Iterator[Any]:
@@ -162,6 +172,12 @@ class Problem:
         finally:
             for name, value in saved.items():
                 self.parameters[name].copy_(value)
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    if is_lazy(buffer) or buffer.layout != torch.strided:
+        return False
+    return all(step or size == 1 for step, size in zip(buffer.stride(), buffer.shape, strict=True))
 
 
 def total(value: Tensor, batch: Batch) -> Tensor:

@@ -1,9 +1,11 @@
 """A search from its first generation to its last, across checkpoints."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pstl_lightning.errors import InputError
@@ -47,7 +49,7 @@ class Progress:
         assert self._live is not None
         problem, search = self._live
         with problem.scoring():
-            if may_drift and self._mark is not None and not _same(_probe(problem), self._mark):
+            if may_drift and self._mark is not None and _drifted(problem, self._mark):
                 search.refresh()
             outcome = search.advance(len(self.history))
             entry = {name: value for name, value in asdict(outcome).items() if value is not None}
@@ -113,11 +115,15 @@ class Progress:
 
 
 def _probe(problem: Problem) -> float:
-    try:
-        return problem.mean_fitness([problem.train.first.head(2)])
-    except Exception:  # users' code that needs a whole batch can fail in any way
-        return problem.mean_fitness([problem.train.first])
+    # On a GPU, an index past the end of a shortened batch is an error that nothing recovers from.
+    if problem.device.type == "cpu":
+        with suppress(Exception):  # users' code that needs a whole batch can fail in any way
+            return problem.mean_fitness([problem.train.first.head(2)])
+    return problem.mean_fitness([problem.train.first])
 
 
-def _same(now: float, before: float) -> bool:
-    return math.isclose(now, before, rel_tol=1e-6) or (math.isnan(now) and math.isnan(before))
+def _drifted(problem: Problem, before: float) -> bool:
+    """Rank 0 decides: a rank that refilled its caches alone would leave the others waiting."""
+    now = _probe(problem)
+    same = math.isclose(now, before, rel_tol=1e-6) or (math.isnan(now) and math.isnan(before))
+    return not problem.ranks.same(torch.tensor(int(same), device=problem.device))

@@ -30,6 +30,12 @@ def reseed(*purpose: int | str) -> None:
         torch.default_generator.manual_seed(seed)
 
 
+def stream_states(device: torch.device) -> torch.Tensor:
+    """Return bytes that change whenever torch draws a number on the CPU or on ``device``."""
+    on_device = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_device])
+
+
 @contextmanager
 def borrowed_streams(device: torch.device) -> Iterator[None]:
     """Put the global streams back afterwards."""

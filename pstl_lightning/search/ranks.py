@@ -35,5 +35,7 @@ class Ranks:
 
     def agree(self, value: float, device: torch.device) -> bool:
         """Tell whether every rank holds ``value``, within rounding."""
+        if self.size == 1:
+            return True
         values = self.gather(torch.tensor([value], dtype=torch.float64, device=device), self.size)
         return bool(torch.allclose(values, values[0], rtol=1e-6, atol=1e-3))

@@ -17,7 +17,7 @@ from pstl_lightning.search.batches import Batch, grouped
 from pstl_lightning.search.directions import REACH, smooth
 from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.moves import Span
-from pstl_lightning.search.parts import CachedPart
+from pstl_lightning.search.parts import CachedPart, shows_layers
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.randomness import generator
 from pstl_lightning.search.recording import Tracer
@@ -116,7 +116,7 @@ def _wanted_outputs(problem: Problem, fitness: Fitness, head: Layer, batches: li
     with problem.trying(zeros):
         span = Span(problem, head, probes.new_zeros(features, 1), probes.new_zeros(features))
         for batch in batches:
-            if (trace := tracer(batch)).obstacle:
+            if not shows_layers(trace := tracer(batch), [head], batch.size):
                 return None
             noises = torch.cat([probes, -probes])[:, None].expand(-1, batch.size, -1)
             values, _ = CachedPart(problem, [span], trace, batch.size).perturb(

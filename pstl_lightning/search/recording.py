@@ -1,6 +1,7 @@
 """Recording a trace from unchanged code, and finding out whether it can be trusted."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.problem import Fitness, Problem
-from pstl_lightning.search.randomness import generator
+from pstl_lightning.search.randomness import generator, stream_states
 from pstl_lightning.search.trace import Call, Diverged, Slot, Trace, map_arguments, returned_tensors
 
 _ABOUT_FORM = {"__get__", "__len__", "__hash__", "dim", "size", "numel", "stride", "ndimension", "nelement"}
@@ -26,6 +27,9 @@ class _Number(float):
     """A number taken from a tensor. Logging it is harmless, but comparing it may steer the code."""
 
     on_compare: Callable[[], None]
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)
 
 
 def _watch(comparison: str) -> None:
@@ -128,15 +132,15 @@ class _Recorder(TorchFunctionMode):
     def _add_output(self, tensor: Tensor) -> int:
         slot = self._live[tensor] = next(self._numbers)
         self.trace.shapes[slot] = tuple(tensor.shape)
-        self.trace.sizes[slot] = tensor.numel() * tensor.element_size()
+        self.trace.sizes[slot] = _held_bytes(tensor)
         return slot
 
     def _escape(self, name: str, result: Any) -> Any:
         if name != "item" or not isinstance(result, float):
             self._hazard(f"its values leave torch through {name}()")
             return result
-        number = _Number(result)
-        number.on_compare = lambda: self.hazards.append((0, "it branches on a value taken by item()"))
+        number = _Number(result)  # the user may keep it, so it must not keep the trace
+        number.on_compare = partial(self.hazards.append, (0, "it branches on a value taken by item()"))
         return number
 
 
@@ -147,6 +151,11 @@ def _writes(name: str, kwargs: Mapping[str, Any]) -> bool:
 
 def _memory(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else _Recorder
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    """A view holds all the memory of the tensor that it was taken from."""
+    return _memory(tensor).nbytes() if tensor.layout == torch.strided else tensor.numel() * tensor.itemsize
 
 
 def record(fitness: Fitness, batch: Batch, parameters: Mapping[str, Tensor]) -> Trace:
@@ -167,6 +176,10 @@ def record(fitness: Fitness, batch: Batch, parameters: Mapping[str, Tensor]) -> 
     trace.calls = [call for position, call in enumerate(trace.calls) if position < end or call in needed]
     read = {slot for call in trace.calls for slot in call.inputs} | set(trace.parameters.values())
     trace.leaves = {slot: tensor for slot, tensor in trace.leaves.items() if slot in read}
+    for slot in trace.leaves.keys() - trace.parameters.values():
+        # Such as one token of a sequence, which would keep all the others.
+        if _held_bytes(leaf := trace.leaves[slot]) > 2 * leaf.numel() * leaf.itemsize:
+            trace.leaves[slot] = leaf.clone()
     return trace
 
 
@@ -197,12 +210,12 @@ class Tracer:
             noise = torch.randn(tensor.shape, generator=random).to(tensor)
             shaken[name] = tensor + noise * (0.1 * tensor.abs().mean() + 1e-3)
         with self._problem.trying(shaken):
-            expected, streams = self._fitness(batch), torch.get_rng_state()
+            expected, streams = self._fitness(batch), stream_states(self._problem.device)
             try:
                 replayed = trace.replay(trace.before([trace.result]), {}, [trace.result])[trace.result]
             except Diverged:
                 return "its shapes depend on the weights"
-        if not streams.equal(torch.get_rng_state()):
+        if not streams.equal(stream_states(self._problem.device)):
             return "it draws random numbers"
         same = replayed.shape == expected.shape and torch.allclose(replayed, expected, rtol=1e-5, atol=1e-7)
         return None if same else "part of it runs where torch calls cannot be seen"

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -63,6 +64,8 @@ class Scorer:
     def _fitness(
         self, cache: Activations | None, batch: Batch, mutation: Mutation, mutated: Tensor
     ) -> Tensor:
+        if mutation.tensor in self._problem.masks:  # the one value then reaches only some weights
+            mutation = replace(mutation, draws="weight")
         if cache is not None:
             try:
                 return cache.fitness(mutation, mutated)

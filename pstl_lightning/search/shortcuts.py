@@ -44,7 +44,10 @@ def is_layer(trace: Trace, call: Call) -> bool:
     """Tell whether a call is a linear map with channels on axis 1, each output seeing every input."""
     if call.name not in LAYERS or len(call.args) < 2 or call.argument(6, "groups", 1) != 1:
         return False
-    return len(trace.shapes[call.args[0].index]) == len(trace.shapes[call.args[1].index]) > 1
+    weight, bias = trace.shapes[call.args[1].index], call.argument(2, "bias")
+    if isinstance(bias, Slot) and trace.shapes[bias.index] != weight[:1]:
+        return False
+    return len(trace.shapes[call.args[0].index]) == len(weight) > 1
 
 
 def _is_norm(call: Call) -> bool:
@@ -94,7 +97,12 @@ def absorb(
 ) -> Tensor:
     """Return a layer's output when only some channels of its input differ from the cached ones."""
     difference = changed.values - changed.of(cached[call.inputs[0]])
-    return _product(call, difference, changed.of(values[call.args[1].index])).add_(cached[call.outputs[0]])
+    added, before = (
+        _product(call, difference, changed.of(values[call.args[1].index])),
+        cached[call.outputs[0]],
+    )
+    # A sum has its first term's memory layout, and a later view may rely on the cached one.
+    return added.add_(before) if added.stride() == before.stride() else before + added
 
 
 def mutated_output(

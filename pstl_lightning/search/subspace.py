@@ -1,6 +1,7 @@
 """The adaptive search that the thesis leaves as future work."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -84,10 +85,13 @@ class _SubspaceSearch(Search):
         plan = Plan(**state["plan"]) if state else Plan.make(problem, layers, options.layers, options.rebuild)
         self._plan, self._layers = plan, [layer for layer in layers if layer.weight in plan.moving]
         self._validation, self._room = held_out(problem), problem.budget.left
+        self._judged = (self._validation or problem.train).checksum
         self._spans: dict[str, dict[str, Any]] = state["spans"] if state else {}
         self._fill_caches()
         if state:
             self._standing = _Standing(**state["standing"])
+            if not math.isclose(state.get("judged", self._judged), self._judged, rel_tol=1e-6):
+                self._standing = self._stand(self._standing.accepted)
             self._descents = {name: Descent(**descent) for name, descent in state["descents"].items()}
         else:
             self._standing = self._stand(accepted=False)
@@ -154,6 +158,7 @@ class _SubspaceSearch(Search):
         return {
             "plan": dict(vars(self._plan)),
             "spans": self._spans,
+            "judged": self._judged,
             "standing": dict(vars(self._standing)),
             "descents": {name: dict(vars(descent)) for name, descent in self._descents.items()},
         }

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from pstl_lightning import Greedy, ParameterSearch, Subspace
+from pstl_lightning import Greedy, InputError, ParameterSearch, Subspace
 from tests.toys import QUIET, Classifier, differing, loader, weights_of
 
 SEARCHES = {
@@ -61,7 +61,25 @@ def test_ranks_agree_with_one_process(ranks, tmp_path):
         torch.testing.assert_close(found, weights, rtol=0, atol=1e-4 if name.startswith("per") else 0)
 
 
+def disagree(ranks):
+    """Neither a loss that drifts on one rank nor validation data split by hand leaves a rank waiting."""
+
+    class Drifting(Classifier):
+        def loss(self, batch):
+            return super().loss(batch) * (1 + 1e-5 * self.current_epoch * self.global_rank)
+
+    def fit(validation):
+        search = ParameterSearch(Subspace(steps=1, population=4, rebuild=False))
+        trainer = pl.Trainer(max_epochs=2, callbacks=[search], devices=ranks, strategy="ddp", **QUIET)
+        trainer.fit(Drifting(), loader(20), validation)
+
+    fit(loader(20, seed=1))
+    with pytest.raises(InputError, match="different validation data"):
+        fit(loader(20, seed=torch.distributed.get_rank()))
+
+
 if __name__ == "__main__":
     ends = search_all(int(sys.argv[1]))
+    disagree(int(sys.argv[1]))
     torch.save(ends, Path(sys.argv[2]) / f"{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()

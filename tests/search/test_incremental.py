@@ -104,7 +104,23 @@ def masked():
     )
 
 
+def masked_elsewhere():
+    network = nn.Sequential(nn.Flatten(), nn.Linear(64, 12), nn.ReLU(), nn.Linear(12, 3))
+    network[1].register_buffer("weight_mask", (torch.rand(12, 64) < 0.7).float())
+    return network
+
+
+def channels_last(self, images):
+    images = images.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
+    return self.c(self.b(self.a(images).relu()).permute(0, 2, 3, 1).view(len(images), -1))
+
+
 REUSED = {
+    "masked elsewhere": masked_elsewhere,
+    "channels last": lambda: Custom(
+        channels_last, a=nn.Conv2d(3, 4, 3), b=nn.Conv2d(4, 4, 3), c=nn.Linear(64, 3)
+    ),
+    "bias per sample": lambda: dense(lambda self, h: self.c(F.linear(h.tanh(), self.b.weight, h))),
     "cnn": lambda: cnn(norm=True),
     "residual": residual,
     "tied": tied,
@@ -183,6 +199,13 @@ def test_the_same_seed_picks_the_same_winners(name, device):
     assert not differing(ends[0][0], ends[1][0])
 
 
+def test_one_token_s_cache_does_not_hold_the_whole_sequence():
+    problem = problem_for(build("lstm"))
+    with problem.scoring():
+        trace = record(problem.fitness, problem.train.first, {"head": problem.parameters["head.weight"]})
+    assert all(leaf.untyped_storage().nbytes() == leaf.nbytes for leaf in trace.leaves.values())
+
+
 def test_layers_before_the_mutation_do_not_run_again():
     network, calls = cnn(), []
     network[0].register_forward_hook(lambda *_: calls.append(1))
@@ -201,6 +224,7 @@ def test_layers_before_the_mutation_do_not_run_again():
         (F.cross_entropy, True),
         (lambda out, y: F.nll_loss(out.log_softmax(1), y), True),
         (lambda out, y: 2 * ((out - 1) ** 2).mean() + out.abs().sum(), True),
+        (lambda out, y: sum([F.cross_entropy(out, y)] * 1200), True),
         (F.nll_loss, False),
         (lambda out, y: F.cross_entropy(out, y) - 5, False),
         (lambda out, y: -2 * F.cross_entropy(out, y), False),
