@@ -20,7 +20,7 @@ from pstl_lightning.placement.cost import Cost
 from pstl_lightning.placement.design import Floats
 from pstl_lightning.placement.features import FEATURES
 from pstl_lightning.placement.ledger import Ledger
-from pstl_lightning.placement.output import polished_best, write_placement
+from pstl_lightning.placement.output import polished_best, summarise, write_placement
 from pstl_lightning.placement.placer import CONTROLS, Placer, SoftPlacer
 from pstl_lightning.seeding import derive_seed, run_seed
 
@@ -98,10 +98,8 @@ class MacroPlacer(LightningModule):
         self.campaigns = []
         start_ups = min(start_ups, self._budget())
         for design in self._data.loaded if self._data else ():
-            placer, ledger = (
-                Placer(design, self.soft_placer),
-                self._ledgers.setdefault(design.fingerprint, Ledger()),
-            )
+            placer = Placer(design, self.soft_placer)
+            ledger = self._ledgers.setdefault(design.fingerprint, Ledger())
             self.campaigns.append(Campaign(placer, self._agent, ledger, start_ups, run_seed()))
 
     def _budget(self) -> int:
@@ -142,9 +140,11 @@ class MacroPlacer(LightningModule):
         for loss in ppo_losses(partial(agent.rate, self.policy), episodes):
             optimizer.zero_grad()
             self.manual_backward(loss)
-            nn.utils.clip_grad_norm_(self.parameters(), 1.0)
             optimizer.step()
         self._log_costs("train", episodes)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
     def search_fitness(self, batch: Batch) -> Tensor:
         """Return the mean proxy cost of the batch's ``trials``: the same seeds for every candidate."""
@@ -224,26 +224,11 @@ class MacroPlacer(LightningModule):
         placements = [self._best_placement(campaign) for campaign in self.campaigns]
         seconds = time.perf_counter() - started
         screen.cache_clear()  # Every method pays for its own start-ups.
-        designs = {
-            campaign.placer.design.name: write_placement(
-                folder, campaign.placer.design, position, campaign.ledger
-            )
-            for campaign, position in zip(self.campaigns, placements, strict=True)
-        }
-        notes = [note for found in designs.values() for note in found.pop("notes")]
-        means = {
-            name: fmean(found[name] for found in designs.values())
-            for name in ("proxy", "before_polish", "episodes")
-        }
-        proxy = means.pop("proxy")
-        return {
-            "test": proxy,
-            "test_full": proxy,
-            **means,
-            "seconds": seconds,
-            "designs": designs,
-            "notes": notes,
-        }
+        designs = {}
+        for campaign, position in zip(self.campaigns, placements, strict=True):
+            design = campaign.placer.design
+            designs[design.name] = write_placement(folder, design, position, campaign.ledger)
+        return {**summarise(designs, self.episodes), "seconds": seconds}
 
 
 def _from_all_ranks(items: list[Any]) -> list[Any]:

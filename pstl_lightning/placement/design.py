@@ -36,8 +36,8 @@ class Canvas(NamedTuple):
 
     width: float
     height: float
-    columns: int = 32
-    rows: int = 32
+    columns: int
+    rows: int
     horizontal_routes: float = 70.33
     vertical_routes: float = 74.51
     horizontal_macro_routes: float = 51.79
@@ -163,7 +163,13 @@ class Design:
     def fingerprint(self) -> str:
         """Tells placement problems apart; the positions of movable macros play no part."""
         netlist = self.netlist
-        parts = (netlist.kind, netlist.outline, netlist.position[netlist.fixed], *netlist.turned_nets)
+        parts = (
+            netlist.kind,
+            netlist.outline,
+            netlist.fixed,
+            netlist.position[netlist.fixed],
+            *netlist.turned_nets,
+        )
         data = b"".join(part.tobytes() for part in parts) + repr(tuple(self.canvas)).encode()
         return hashlib.blake2b(data, digest_size=8).hexdigest()
 
@@ -184,10 +190,24 @@ class Design:
         return low, extent - low
 
 
-def make_canvas(settings: Mapping[str, float], where: str) -> Canvas:
+def make_canvas(settings: Mapping[str, float], netlist: Netlist, where: str) -> Canvas:
+    """Complete ``settings`` with the defaults, and with a grid that suits the hard macros."""
     if "width" not in settings or "height" not in settings:
         raise InputError(
             f"{where} does not give the size of the canvas. Add the line '# Width : W  Height : H' to the "
             ".plc file."
         )
-    return Canvas._make((Canvas._field_defaults | dict(settings))[name] for name in Canvas._fields)
+    outline = netlist.outline[netlist.hard & (netlist.area > 0)]
+    grid = {
+        "columns": _cells(outline, settings["width"]),
+        "rows": _cells(outline[:, ::-1], settings["height"]),
+    }
+    return Canvas._make((Canvas._field_defaults | grid | dict(settings))[name] for name in Canvas._fields)
+
+
+def _cells(outline: Floats, length: float) -> int:
+    """Return the fewest cells along the first axis at which macros on the grid waste little room."""
+    counts = np.arange(24, MAX_GRID + 1)
+    pitch = length / counts[:, None]
+    taken = (np.ceil(outline[:, 0] / pitch - 1e-9) * pitch) @ outline[:, 1]
+    return int(counts[np.maximum(taken, 1.2 * outline.prod(axis=1).sum()).argmin()])

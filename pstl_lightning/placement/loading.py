@@ -42,7 +42,7 @@ def load_design(path: Path, plc: Path | None = None, canvas: Mapping[str, float]
         netlist, header = read_plc(plc, netlist)
         settings |= header
     settings |= {name: check_setting(name, value, "canvas") for name, value in (canvas or {}).items()}
-    area = make_canvas(settings, str(plc or path))
+    area = make_canvas(settings, netlist, str(plc or path))
     _check_placed(netlist, netlist.fixed, plc or path)
     clustered, owner = cluster(netlist)
     return Design(_name(path), clustered, area, netlist, owner)

@@ -1,6 +1,7 @@
 """Polish the best placement of a design, and write it with its pictures."""
 
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from pstl_lightning.errors import InputError
@@ -40,3 +41,18 @@ def write_placement(folder: Path, design: Design, position: Floats, ledger: Ledg
         "legal": fault is None,
         "notes": [f"{design.name} is not legal, because of its fixed macros: {fault}."] if fault else [],
     }
+
+
+def summarise(designs: dict[str, dict[str, Any]], budget: int) -> dict[str, Any]:
+    """Return a run's entries for ``results.json``, from what ``write_placement`` gave for each design."""
+    notes = [note for found in designs.values() for note in found.pop("notes")]
+    proxy, before_polish, episodes = (
+        fmean(found[name] for found in designs.values()) for name in ("proxy", "before_polish", "episodes")
+    )
+    if episodes > budget:
+        notes.append(
+            f"This method played more than its {budget} episodes. For equal budgets, raise model.episodes or "
+            "shorten the search."
+        )
+    scores = {"test": proxy, "test_full": proxy, "before_polish": before_polish, "episodes": episodes}
+    return {**scores, "designs": designs, "notes": notes}

@@ -166,7 +166,7 @@ def test_fitness_depends_on_the_weights_and_the_batch_alone(tmp_path, policy):
 def test_the_thesis_policy_is_searched_on_several_designs_with_odd_names(tmp_path, strategy):
     write_bookshelf(tmp_path / "flat")
     sample(3, hard=3).write(tmp_path / "$\\x$ <b>")
-    config = write_config(tmp_path, ["flat", "$\\x$ <b>"], policy="thesis", episodes=8)
+    config = write_config(tmp_path, ["flat", "$\\x$ <b>"], policy="thesis", episodes=3)
     (row,) = run("fit", config, tmp_path / "run", "--search", strategy, "--stages.search", "{max_epochs: 1}")
     names = {"flat": "tiny", "$\\x$ <b>": "$\\x$ <b>"}
     scores = [
@@ -175,6 +175,7 @@ def test_the_thesis_policy_is_searched_on_several_designs_with_odd_names(tmp_pat
     ]
     assert row["test"] == fmean(score["proxy"] for score in scores)
     assert all(score["legal"] for score in scores)
+    assert any("more than its 3 episodes" in note for note in row["notes"])
 
 
 def test_episodes_of_the_source_do_not_count_when_it_is_the_target_too(tmp_path):

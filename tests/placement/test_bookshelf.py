@@ -10,6 +10,7 @@ from pstl_lightning.placement import load_design, score_files
 from pstl_lightning.placement.bookshelf import read_bookshelf, write_pl
 from pstl_lightning.placement.cost import proxy_cost
 from pstl_lightning.placement.design import Kind
+from pstl_lightning.placement.placer import Placer
 from pstl_lightning.placement.plc import write_plc
 from tests.chip_samples import BOOKSHELF, write_bookshelf
 
@@ -23,6 +24,17 @@ def test_nodes_nets_and_rows_are_read_in_microns(tmp_path):
     assert [netlist.names[node] for node in netlist.nets.node] == ["ram", "a", "rom", "pad", "b", "c", "a"]
     assert netlist.turned_nets.offset[:3].tolist() == [[1, -0.5], [0, 0], [0, -0.25]]
     assert netlist.nets.weight.tolist() == [1, 2.5, 1]
+
+
+def test_the_grid_is_the_coarsest_that_wastes_little_room(tmp_path):
+    nodes = (
+        BOOKSHELF["nodes"]
+        .replace("400 300", "90 300")
+        .replace("rom 300", "rom 90")
+        .replace("block 200", "block 90")
+    )
+    # Two cells of 20 / 38 microns are the first to hold a macro of 0.9 with under a fifth to spare.
+    assert load_design(write_bookshelf(tmp_path, nodes=nodes)).canvas.columns == 38
 
 
 def test_gzipped_files_and_tight_colons_read_the_same(tmp_path):
@@ -74,6 +86,7 @@ def test_flat_ibm01_has_the_macros_of_the_clustered_one(real_data):
     flat, clustered = (load_design(real_data / "chips" / name) for name in ("ibm01/bookshelf", "ibm01"))
     assert (len(flat.original.names), len(flat.original.nets.weight)) == (12752, 14111)
     assert flat.canvas.extent == pytest.approx(clustered.canvas.extent)
+    assert len(Placer(flat).grid.order) == 246, "they fit on the grid that was chosen"
     areas = [np.sort(design.netlist.area[design.netlist.hard]) for design in (flat, clustered)]
     assert areas[0] == pytest.approx(areas[1], rel=1e-4)
     assert flat.netlist.nets.weight.sum() < 1.1 * clustered.netlist.nets.weight.sum()

@@ -145,7 +145,7 @@ def test_the_plc_of_another_design_is_refused(tmp_path, other):
 def test_a_plc_may_give_only_the_canvas(tmp_path):
     made = sample()
     (made.write(tmp_path) / "initial.plc").write_text("#Width: 80 Height:63\n")
-    design = load_design(tmp_path, canvas={"rows": 9})
+    design = load_design(tmp_path, canvas={"rows": 9, "columns": 32})
     assert design.canvas == (80, 63, 32, 9, 70.33, 74.51, 51.79, 51.79, 5)
     assert design.netlist.position[4].tolist() == [made.nodes["ram0"]["x"], made.nodes["ram0"]["y"]]
     assert (design.netlist.fixed == (design.netlist.kind == Kind.PORT)).all()
