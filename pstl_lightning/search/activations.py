@@ -93,6 +93,8 @@ class Activations:
         self._sums: Values = {}
         self._plans: dict[str, _Plan] = {}
         self._stale = trace.calls
+        self._patch: tuple[int, Tensor] | None = None
+        """If only one filter of the first stale call has changed: that filter, and the old output."""
         # In half precision, another order of arithmetic would differ by more than a winner's margin.
         self._full_precision = not any(call.autocast for call in trace.calls)
 
@@ -111,9 +113,17 @@ class Activations:
             return known
         return known | self.trace.replay(self.trace.before(slots, known), self._values, slots)
 
-    def invalidate(self, name: str) -> None:
-        """Note that a parameter has changed. Call :meth:`update` before the next use."""
-        plan = self._plan(name)
+    def invalidate(self, name: str, chosen: int | None = None) -> None:
+        """Note that a parameter, or one filter of it, changed. Call :meth:`update` before the next use."""
+        plan, self._patch = self._plan(name), None
+        if chosen is not None and not self._stale and plan.calls:
+            first = plan.calls[0]
+            as_weight = [slot in plan.changed for slot in first.inputs] in (
+                [False, True],
+                [False, True, False],
+            )
+            if as_weight and shortcuts.is_layer(self.trace, first) and first.outputs[0] in self._values:
+                self._patch = chosen, self._values[first.outputs[0]]
         self._values = {slot: value for slot, value in self._values.items() if slot not in plan.changed}
         self._sums = {slot: value for slot, value in self._sums.items() if slot not in plan.changed}
         stale = {*self._stale, *plan.calls}
@@ -121,6 +131,11 @@ class Activations:
 
     def update(self) -> Tensor:
         """Recompute what is stale, by the plain calls so that no rounding builds up; return the fitness."""
+        if self._patch is not None:
+            (chosen, before), call, self._patch = self._patch, self._stale[0], None
+            after = shortcuts.patched_output(call, chosen, self._unchanged(frozenset(call.inputs)), before)
+            if after is not None:
+                self._values[call.outputs[0]], self._stale = after, self._stale[1:]
         if self._stale:
             made = {slot for call in self._stale for slot in call.outputs}
             known = self._unchanged(frozenset(slot for call in self._stale for slot in call.inputs) - made)

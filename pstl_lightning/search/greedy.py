@@ -1,6 +1,6 @@
 """The thesis's Algorithm 1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 from pstl_lightning.errors import InputError
 from pstl_lightning.search.layers import find_layers
 from pstl_lightning.search.mutation import Draws, Mutation
+from pstl_lightning.search.ordering import hardest_first
 from pstl_lightning.search.output_scale import FACTORS, best_scale, scaled
 from pstl_lightning.search.parameters import layer_names
 from pstl_lightning.search.problem import Problem
@@ -57,6 +58,8 @@ class _State:
     spread: float = 0.0
     """How much the output layer's input varied among samples at the start."""
     factor: float = 1.0
+    order: Tensor | None = None
+    """The order in which samples are scored. It is kept, since another one would round differently."""
 
 
 class _GreedySearch(Search):
@@ -65,7 +68,7 @@ class _GreedySearch(Search):
         layers = {name: problem.parameters[name] for name in layer_names(problem.parameters)}
         self._filters = {name: len(tensor) if tensor.ndim else 0 for name, tensor in layers.items()}
         self._output = find_layers(problem, problem.train.first)[-1]
-        self._scorer = Scorer(problem, list(layers))
+        self._scorer = Scorer(problem, list(layers), state.order)
 
     def advance(self, generation: int) -> Outcome:
         problem, options, state = self._problem, self._options, self._state
@@ -81,6 +84,9 @@ class _GreedySearch(Search):
         ]
         winner, weights = None, {}
         with problem.trying(scaling):
+            if generation == 0:
+                state = replace(state, order=hardest_first(problem, self._output))
+                self._scorer = Scorer(problem, list(self._filters), state.order)
             for mutation, fitness in zip(mutations, self._scorer.score(mutations, bar(best)), strict=True):
                 if beats(fitness, best):
                     mutated = {mutation.tensor: mutation.apply(problem.parameters[mutation.tensor])}
@@ -88,9 +94,9 @@ class _GreedySearch(Search):
                         winner, weights, best = mutation, mutated, fitness
 
         problem.commit(scaling | weights)
-        self._state = _State(best, state.spread, state.factor)
+        self._state = replace(state, fitness=best)
         if winner:
-            self._scorer.changed(winner.tensor)
+            self._scorer.changed(winner)
         changes = (
             [f"{self._output.weight}: scale {state.factor:.3g}"] if scaling and state.factor != 1 else []
         )
@@ -110,7 +116,7 @@ class _GreedySearch(Search):
             return self._spread() > _DEAD * spread
 
     def refresh(self) -> None:
-        self._state = _State(None, self._state.spread, self._state.factor)
+        self._state = replace(self._state, fitness=None, order=None)
         self._scorer = Scorer(self._problem, list(self._filters))
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,15 +2,16 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pstl_lightning.search.activations import Activations, never_negative, worth_keeping
-from pstl_lightning.search.batches import Batch
+from pstl_lightning.search.batches import Batch, tensors_in
 from pstl_lightning.search.mutation import Mutation
+from pstl_lightning.search.ordering import can_regroup, regrouped
 from pstl_lightning.search.problem import Problem, total
 from pstl_lightning.search.recording import Tracer
 from pstl_lightning.search.replays import constant_bytes
@@ -20,23 +21,29 @@ log = logging.getLogger(__name__)
 
 
 class Scorer:
-    """Scores mutations of the weights that the network holds, on all the training data."""
+    """Scores mutations of the weights that the network holds, on all the training data, in ``order``."""
 
-    def __init__(self, problem: Problem, layers: Sequence[str]) -> None:
+    def __init__(self, problem: Problem, layers: Sequence[str], order: Tensor | None = None) -> None:
         self._problem = problem
         self._tracer = Tracer(problem, problem.fitness, layers)
         self._caches: dict[int, Activations] = {}
         self._room = problem.budget.left
+        self._batches: Iterable[Batch] = problem.train
+        self._count = problem.train.count
+        if order is not None and len(order) == problem.train.samples and can_regroup(problem):
+            self._batches = regrouped(problem.train.kept, order)
+            self._count = len(self._batches)
+            self._room -= constant_bytes(problem, tensors_in([batch.data for batch in self._batches]))
         self.obstacle: str | None = None
         """Why candidates need whole forward passes, if they do."""
         self._tracing = problem.incremental
         self._signs: dict[int, bool] = {}
         """For each batch traced, whether its fitness cannot be negative."""
 
-    def changed(self, name: str) -> None:
-        """Note that a layer of the network was changed."""
+    def changed(self, mutation: Mutation) -> None:
+        """Note that the network has taken a mutation."""
         for cache in self._caches.values():
-            cache.invalidate(name)
+            cache.invalidate(mutation.tensor, mutation.filter)
 
     def score(self, mutations: Sequence[Mutation], bar: float = math.inf) -> list[float]:
         """Return each mutation's fitness. For one that cannot get below ``bar``, it may be a lower bound."""
@@ -46,8 +53,8 @@ class Scorer:
         zero = total(torch.zeros((), device=problem.device), problem.train.first)
         totals, running = zero.repeat(len(mine)), list(range(len(mine)))
         # Reading a partial sum would make a GPU wait, which costs more than it saves.
-        dropping = problem.device.type == "cpu" and sum(self._signs.values()) == problem.train.count
-        for batch in problem.train if mine else ():
+        dropping = problem.device.type == "cpu" and sum(self._signs.values()) == self._count
+        for batch in self._batches if mine else ():
             cache = self._cache(batch)
             for position in running:
                 totals[position] += total(

@@ -20,6 +20,7 @@ _ELEMENTWISE |= {"hardtanh", "mish", "add", "add_", "__iadd__", "contiguous", "c
 _POOLING = {f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for n in (1, 2, 3)}
 _FLATTENING = {"flatten", "view", "reshape"}
 LAYERS = {"linear", "conv1d", "conv2d", "conv3d"}
+_BLOCK = 8
 
 
 @dataclass(frozen=True)
@@ -136,3 +137,17 @@ def mutated_output(
         if bias is not None:
             after += (bias * (1 - factor)).view(-1, *[1] * (before.ndim - 2))
     return after if chosen is None else Channels(chosen, after)
+
+
+def patched_output(call: Call, chosen: int, values: Mapping[int, Tensor], before: Tensor) -> Tensor | None:
+    """Return a convolution's output after one filter changed, if that gives the bits of the whole call.
+
+    The filter runs with its neighbours. Their outputs are known, so they show whether it rounds the same.
+    """
+    start = chosen // _BLOCK * _BLOCK
+    block, weight, bias = slice(start, start + _BLOCK), values[call.args[1].index], _bias(call, values)
+    if call.name == "linear" or call.autocast or not before.is_cpu or len(weight) % _BLOCK:
+        return None
+    fresh = _product(call, values[call.inputs[0]], weight[block], None if bias is None else bias[block])
+    after = Channels(chosen, fresh.narrow(1, chosen - start, 1)).over(before)
+    return after if after[:, block].equal(fresh) else None

@@ -7,9 +7,11 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision.models.resnet import BasicBlock
 
-from pstl_lightning.search import Greedy
+from pstl_lightning.search import Greedy, Problem
 from pstl_lightning.search.activations import never_negative
+from pstl_lightning.search.layers import find_layers
 from pstl_lightning.search.mutation import Mutation
+from pstl_lightning.search.ordering import hardest_first
 from pstl_lightning.search.parameters import layer_names
 from pstl_lightning.search.recording import record
 from pstl_lightning.search.scoring import Scorer
@@ -236,3 +238,50 @@ def test_candidates_are_dropped_early_only_for_losses_that_cannot_be_negative(lo
     problem = problem_for(cnn(), loss=loss)
     with problem.scoring():
         assert never_negative(record(problem.fitness, problem.train.first, problem.parameters)) == expected
+
+
+def order_for(fitness, batches):
+    network = cnn()
+    problem = Problem(network, lambda batch, index: fitness(network, batch, index), lambda copy: batches)
+    with problem.scoring():
+        return hardest_first(problem, find_layers(problem, problem.train.first)[-1])
+
+
+def test_the_hardest_samples_are_scored_first():
+    data = loader()
+    images, labels = data.dataset.tensors
+    order = order_for(
+        lambda network, batch, index: F.cross_entropy(network(batch["images"]), batch["labels"]),
+        [{"images": images, "labels": labels} for images, labels in data],
+    )
+    losses = F.cross_entropy(cnn().eval()(images), labels, reduction="none")
+    assert sorted(order.tolist()) == list(range(60))
+    assert (losses[order].diff() < 1e-6).all()
+
+
+@pytest.mark.parametrize(
+    "fitness",
+    [
+        lambda network, batch, index: F.cross_entropy(network(batch[0]), batch[1]) * (index + 1),
+        lambda network, batch, index: F.cross_entropy(network(batch[0] - batch[0].mean(0)), batch[1]),
+        lambda network, batch, index: F.cross_entropy(network(batch[0]), batch[1], reduction="sum"),
+        lambda network, batch, index: F.cross_entropy(network(batch[0].view(20, 1, 8, 8)), batch[1]),
+    ],
+    ids=["by index", "centred on the batch", "summed", "fixed size"],
+)
+def test_samples_stay_in_their_batches_if_those_matter(fitness):
+    assert order_for(fitness, list(loader(batch_size=20))) is None
+
+
+def test_caches_after_a_filter_s_change_hold_the_bits_of_new_ones():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 3)
+    problem, probe = problem_for(nn.Sequential(*layers)), [Mutation("5.weight", 0, "add", 0)]
+    names = layer_names(problem.parameters)
+    with problem.scoring():
+        scorer = Scorer(problem, names)
+        scorer.score(probe)
+        for winner in (Mutation("2.weight", 11, "divide", 1), Mutation("0.weight", 3, "add", 2)):
+            problem.commit({winner.tensor: winner.apply(problem.parameters[winner.tensor])})
+            scorer.changed(winner)
+            assert scorer.score(probe) == Scorer(problem, names).score(probe)
