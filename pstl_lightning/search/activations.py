@@ -162,6 +162,8 @@ class Activations:
                     output = shortcuts.mutated_output(trace, call, mutation, values, cached, self._sums)
             elif any(slot in partial for slot in changed):
                 output = self._continue(call, changed, partial, values, cached)
+            if output is None and exact:
+                output = shortcuts.unpadded_output(trace, call, values)
             if output is None:
                 values |= trace.run(call, values)
             elif isinstance(output, Channels):

@@ -11,6 +11,7 @@ from math import prod
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pstl_lightning.search.mutation import Mutation
 from pstl_lightning.search.trace import Call, Slot, Trace, Values
@@ -104,6 +105,22 @@ def absorb(
     )
     # A sum has its first term's memory layout, and a later view may rely on the cached one.
     return added.add_(before) if added.stride() == before.stride() else before + added
+
+
+def unpadded_output(trace: Trace, call: Call, values: Mapping[int, Tensor]) -> Tensor | None:
+    """Return the output of a padded convolution that has one position, from the weights that see no padding.
+
+    Deep networks end in such layers on small images, and eight ninths of a 3x3 filter then multiply zeros.
+    """
+    if call.name != "conv2d" or trace.shapes[call.outputs[0]][2:] != (1, 1) or not is_layer(trace, call):
+        return None
+    padding = call.argument(4, "padding", 0)
+    if not isinstance(padding, tuple) or len(padding) != 2 or call.argument(5, "dilation", 1) != (1, 1):
+        return None
+    inputs, weight = values[call.args[0].index], values[call.args[1].index]
+    weight = weight[:, :, padding[0] :, padding[1] :][:, :, : inputs.shape[2], : inputs.shape[3]]
+    inputs = inputs[:, :, : weight.shape[2], : weight.shape[3]]
+    return F.linear(inputs.flatten(1), weight.flatten(1).contiguous(), _bias(call, values))[..., None, None]
 
 
 def mutated_output(

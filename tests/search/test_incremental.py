@@ -135,6 +135,10 @@ REUSED = {
     "grouped": lambda: nn.Sequential(
         nn.Conv2d(1, 4, 3), nn.Conv2d(4, 4, 3, groups=2), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(64, 3)
     ),
+    "down to one position": lambda: nn.Sequential(
+        *(nn.Conv2d(1, 4, (6, 7)), nn.Tanh(), nn.Conv2d(4, 5, 3, stride=3, padding=1), nn.Tanh()),
+        *(nn.Conv2d(5, 6, (3, 5), padding=(1, 2)), nn.Flatten(), nn.Linear(6, 3)),
+    ),
     "lstm": lambda: Custom(
         lambda self, x: self.head(self.lstm(x[:, 0])[0][:, -1]),
         lstm=nn.LSTM(8, 6, 2, batch_first=True),
