@@ -20,9 +20,9 @@ OUTPUT = Path("runs/benchmarks/images")
 CONFIGS = Path(__file__).parents[1] / "configs" / "images"
 PAIRS = ["mnist_usps", "usps_mnist", "cifar10_stl10", "stl10_cifar10"]
 TASKS = [*PAIRS, "mnist_usps_50", "resnet18_stl10"]
-ENOUGH_IMAGES, ENOUGH_EPOCHS = 5000, 10
+ENOUGH_IMAGES, ENOUGH_EPOCHS = 2000, 5
 """The reduced budget of the tasks named <pair>_enough."""
-ENOUGH = [f"--trainer.max_epochs={ENOUGH_EPOCHS}"] + [
+ENOUGH = [f"--trainer.max_epochs={ENOUGH_EPOCHS}", "--model.learning_rate=0.001"] + [
     f"--{side}.{option}"
     for side in ("source", "data")
     for option in ("split=enough", f"train_size={ENOUGH_IMAGES}")

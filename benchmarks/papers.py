@@ -1,6 +1,6 @@
 """Regenerate the thesis's Tables 5.1 to 5.5 and Figure 5.1, and the StochasticNet result.
 
-    python benchmarks/papers.py [chips health images stochasticnet] [--seeds 3] [fit options]
+    python benchmarks/papers.py [chips health images stochasticnet] [--seeds 1] [fit options]
 
 Run it again to resume. It states each part's budget as it goes; docs/papers.md has the published figures.
 """
@@ -17,15 +17,17 @@ THESIS_ROWS = ["scratch", "zero_shot", "finetune"]
 THESIS_ROWS += [
     f"{method}{strategy}" for strategy in ("-Literal", "-Greedy", "") for method in ("search", "pstl")
 ]
-SEARCHES = [
-    [],
-    [
+HEALTH_SEARCHES = {
+    "health": [],
+    "health_scaled": [
         "--search=Greedy",
         "--search.scale_output=true",
         "--methods=[search,pstl]",
         "--strategies=[Greedy,Subspace]",
     ],
-]
+}
+CHIP_BUDGET = ["--model.episodes=600", "--model.source_episodes=180", "--model.start_ups=8"]
+HEALTH_BUDGET = ["--trainer.max_epochs=20"]
 
 
 def script(name, *arguments):
@@ -34,49 +36,38 @@ def script(name, *arguments):
 
 
 def chips(seeds, options):
-    print(
-        "Tables 5.1 and 5.2, Figure 5.1: one run per pair of designs, 900 episodes a method, no polish.",
-        flush=True,
-    )
-    script("chips.py", "table", *options)
+    print("Tables 5.1 and 5.2, Figure 5.1: a run per pair of designs, no polish,", *CHIP_BUDGET, flush=True)
+    script("chips.py", "table", *CHIP_BUDGET, *options)
 
 
 def health(seeds, options):
-    print(f"Tables 5.3 and 5.4: the thesis's LSTM on tcga_brca, {seeds} seeds.", flush=True)
-    for folder, search in zip(("health", "health_scaled"), SEARCHES, strict=True):
-        script(
-            "health.py", "thesis", f"--seeds={seeds}", f"--output=runs/benchmarks/{folder}", *search, *options
-        )
+    print(f"Tables 5.3 and 5.4: the thesis's LSTM on tcga_brca, --seeds={seeds}", *HEALTH_BUDGET, flush=True)
+    for folder, search in HEALTH_SEARCHES.items():
+        output = f"--output=runs/benchmarks/{folder}"
+        script("health.py", "thesis", f"--seeds={seeds}", output, *search, *HEALTH_BUDGET, *options)
 
 
 def image_table(seeds, options):
     print(
-        f"Table 5.5: limited over {seeds} seeds; enough on one seed, reduced to {images.ENOUGH_IMAGES} "
-        f"images a side and {images.ENOUGH_EPOCHS} epochs. Literal is Greedy without the output scaling.",
+        f"Table 5.5, --seeds={seeds}: enough is reduced to {images.ENOUGH_IMAGES} images a side and "
+        f"{images.ENOUGH_EPOCHS} epochs at one rate. Literal is Greedy without the output scaling.",
         flush=True,
     )
-    columns = {
-        f"{pair}{end}": range(count) for pair in images.PAIRS for end, count in (("_enough", 1), ("", seeds))
-    }
-    for task, task_seeds in columns.items():
-        for seed in task_seeds:
+    tasks = [f"{pair}{end}" for pair in reversed(images.PAIRS) for end in ("_enough", "")]
+    for task in tasks:
+        for seed in range(seeds):
             for row in THESIS_ROWS:
                 images.run(task, row, seed, options)
-    print("\n| accuracy, % |", " | ".join(columns), "|\n" + "| --- " * (len(columns) + 1) + "|")
+    print("\n| accuracy, % |", " | ".join(tasks), "|\n" + "| --- " * (len(tasks) + 1) + "|")
     for row in THESIS_ROWS:
-        cells = (
-            images.finished(images.OUTPUT / task, row, task_seeds) for task, task_seeds in columns.items()
-        )
-        print(
-            f"| {row} |",
-            " | ".join(f"{100 * fmean(run['test_full'] for run in runs):.1f}" for runs in cells),
-            "|",
-        )
+        cells = (images.finished(images.OUTPUT / task, row, range(seeds)) for task in tasks)
+        means = (100 * fmean(run["test_full"] for run in runs) for runs in cells)
+        print(f"| {row} |", " | ".join(f"{mean:.1f}" for mean in means), "|")
 
 
 def stochasticnet(seeds, options):
-    print(f"StochasticNet: configs/stochasticnet.yaml, {seeds} seeds.", flush=True)
-    script("stochasticnet.py", f"--seeds={seeds}", *options)
+    print("StochasticNet: configs/stochasticnet.yaml, 3 seeds.", flush=True)
+    script("stochasticnet.py", *options)
 
 
 if __name__ == "__main__":
@@ -85,7 +76,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="part")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1, help="for health and images")
     arguments, options = parser.parse_known_args()
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}. Choose from {', '.join(parts)}.")

@@ -15,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from pstl_lightning import cli
 from pstl_lightning.files import atomic_write
@@ -23,7 +23,7 @@ from pstl_lightning.modules import ImageClassifier
 from pstl_lightning.transfer.comparison import Estimate
 
 CONFIG = Path(__file__).parents[1] / "configs" / "stochasticnet.yaml"
-CURVES = "errors.json"
+CURVES, CURVE_IMAGES = "errors.json", 500
 LINES = {"finetune": ("with transfer", "tab:blue"), "scratch": ("baseline", "tab:purple")}
 TARGET_GAIN, TARGET_CONNECTIVITY, TOLERANCE = 0.07, 0.75, 0.01
 
@@ -31,7 +31,7 @@ Run = dict[str, Any]
 
 
 class ErrorCurves(Callback):
-    """Record the error on the unaugmented training images and on the test images. Training never sees it."""
+    """Record the error on a sample of the unaugmented training and test images. Training never sees it."""
 
     def __init__(self) -> None:
         self.errors: dict[str, list[float]] = {"training": [], "test": []}
@@ -42,7 +42,8 @@ class ErrorCurves(Callback):
         training = data.train_dataloader().dataset
         training.set_epoch(0)
         for name, images in (("training", training), ("test", data.test_dataloader().dataset)):
-            batches = DataLoader(images, batch_size=250)
+            sample = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:CURVE_IMAGES]
+            batches = DataLoader(Subset(images, sample.tolist()), batch_size=50)
             self._batches[name] = [[part.to(pl_module.device) for part in batch] for batch in batches]
 
     @torch.no_grad()

@@ -11,4 +11,4 @@ data:
   class_path: STL10DataModule
   init_args: {split: enough, train_size: 1000}
 stages:
-  source: {max_epochs: 40}
+  source: {max_epochs: 20}
