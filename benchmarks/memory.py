@@ -24,8 +24,8 @@ def measure(case):
     from pstl_lightning import Greedy, MNISTDataModule, ParameterSearch, Subspace
 
     module, data = resnet18(96) if case.startswith("resnet18") else cifarnet(MNISTDataModule(split="enough"))
-    # Greedy's caches are full after its first generation, and Adam's after its first step.
-    strategy = {"mnist-Greedy": Greedy(2), "resnet18-finetune": None}.get(case, Subspace())
+    # A search's caches are full after its first generation, and Adam's after its first step.
+    strategy = {"mnist-Greedy": Greedy(2), "resnet18-finetune": None}.get(case, Subspace(generations=2))
     callbacks, epochs = ([ParameterSearch(strategy)], strategy.generations) if strategy else ([], 2)
     trainer = pl.Trainer(
         max_epochs=epochs, callbacks=callbacks, accelerator="cpu", check_val_every_n_epoch=epochs, **QUIET

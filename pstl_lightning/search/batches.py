@@ -1,5 +1,7 @@
 """The data that candidates are scored on: the same batches every time, kept while memory allows."""
 
+import ctypes
+import platform
 from abc import ABC
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -50,6 +52,12 @@ def tensors_in(data: Any) -> list[Tensor]:
 
     map_tensors(note, data)
     return [tensor for tensor in found if tensor.layout == torch.strided]
+
+
+def release_freed_memory() -> None:
+    """Small cached tensors pin the freed activations around them, which glibc then keeps without reusing."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Budget:

@@ -7,7 +7,7 @@ from math import ceil, prod
 import torch
 from torch import Tensor
 
-from pstl_lightning.search.batches import STEP_SAMPLES, Batch, grouped, tensors_in
+from pstl_lightning.search.batches import STEP_SAMPLES, Batch, grouped, release_freed_memory, tensors_in
 from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.moves import Span
 from pstl_lightning.search.parts import CachedPart, Part, WholePart, layer_call, shows_layers
@@ -46,7 +46,10 @@ class OutputNoise:
         return not all(map(torch.equal, tensors_in(plain.data), tensors_in(other.data)))
 
     def _groups(self) -> Iterator[list[Batch]]:
-        return grouped(chain.from_iterable(map(self._problem.augmented, range(self._copies))), self._samples)
+        copies = map(self._problem.augmented, range(self._copies))
+        for group in grouped(chain.from_iterable(copies), self._samples):
+            yield group
+            release_freed_memory()
 
     def _trace(self, batch: Batch) -> Trace | None:
         trace = self._tracer(batch) if self._problem.incremental and not self._tracer.failed else None
