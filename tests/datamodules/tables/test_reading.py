@@ -241,7 +241,7 @@ def test_a_faulty_table_is_refused_with_an_example(study, part, change, message)
         ("empty.csv", b"", "holds no table"),
         ("latin.csv", "id,größe\na,1\n".encode("latin-1"), "not UTF-8"),
         ("cut.csv", b"id,a,b\nx,1,2\ny,1,2\nw,1,2\nz,1", "'z' has 2 cells and the header 3"),
-        ("cut.csv.gz", gzip.compress(b"id,a\nx,1\n" * 50)[:-12], "cannot be read"),
+        ("cut.csv.gz", gzip.compress(b"id,a\nx,1\n" * 50, mtime=0)[:-12], "cannot be read"),
         ("broken.xlsx", b"id,a\n", "cannot be read"),
         ("broken.parquet", b"id,a\n", "cannot be read"),
         ("old.xls", b"", "Save the table as CSV"),
