@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -37,7 +38,7 @@ class Mutation:
         chosen = int(random.integers(filters[tensor])) if random.random() < 0.5 and filters[tensor] else None
         return cls(tensor, chosen, list(OPERATIONS)[random.integers(4)], int(random.integers(2**32)), draws)
 
-    @property
+    @cached_property
     def scalar(self) -> float:
         """The one value of a mutation that draws one."""
         return 1 - np.random.default_rng(self.seed).random()

@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pstl_lightning.search.batches import Batch
+from pstl_lightning.search.pooling import max_pool2d
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.randomness import generator, stream_states
 from pstl_lightning.search.trace import Call, Diverged, Slot, Trace, map_arguments, returned_tensors
@@ -124,8 +126,9 @@ class _Recorder(TorchFunctionMode):
             stand_kwargs["inplace"] = writes = False
         answer, device = None if outputs else result, tensors[0].device.type
         autocast = (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
+        function = max_pool2d if func is F.max_pool2d else func
         self.trace.calls.append(
-            Call(func, name, stand_args, stand_kwargs, inputs, slots, writes, answer, autocast)
+            Call(function, name, stand_args, stand_kwargs, inputs, slots, writes, answer, autocast)
         )
         return result
 
