@@ -1,5 +1,6 @@
 """The thesis's Algorithm 1."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +59,8 @@ class _State:
     spread: float = 0.0
     """How much the output layer's input varied among samples at the start."""
     factor: float = 1.0
+    silent: float = math.inf
+    """The fitness of an output of zeros, if even the smallest factor was too large."""
     order: Tensor | None = None
     """The order in which samples are scored. It is kept, since another one would round differently."""
 
@@ -77,6 +80,9 @@ class _GreedySearch(Search):
             factor, fitness = best_scale(problem, self._output)
             scaling, state = scaled(problem, self._output, factor), _State(fitness, self._spread(), factor)
         best = problem.mean_fitness(problem.train) if state.fitness is None else state.fitness
+        if state.factor == min(FACTORS) and (scaling or state.fitness is None):
+            with problem.trying(scaled(problem, self._output, 0.0)):
+                state = replace(state, silent=problem.mean_fitness(problem.train))
 
         random = np.random.default_rng(derive_seed(problem.seed, "generation", generation))
         mutations = [
@@ -87,8 +93,9 @@ class _GreedySearch(Search):
             if generation == 0:
                 state = replace(state, order=hardest_first(problem, self._output))
                 self._scorer = Scorer(problem, list(self._filters), state.order)
-            for mutation, fitness in zip(mutations, self._scorer.score(mutations, bar(best)), strict=True):
-                if beats(fitness, best):
+            scores = self._scorer.score(mutations, bar(min(best, state.silent)))
+            for mutation, fitness in zip(mutations, scores, strict=True):
+                if beats(fitness, min(best, state.silent)):
                     mutated = {mutation.tensor: mutation.apply(problem.parameters[mutation.tensor])}
                     if mutation.filter is not None or self._survives(mutated, state.spread):
                         winner, weights, best = mutation, mutated, fitness

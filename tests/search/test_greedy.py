@@ -115,6 +115,17 @@ def test_defaults_never_kill_a_confidently_wrong_network():
     assert not any(dead(Greedy(), seed) for seed in range(6))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mutation_cannot_win_by_fading_a_useless_network_out(seed):
+    network = confidently_wrong()
+    network[-1].weight.data *= 20
+    search = ParameterSearch(Greedy(), seed=seed)
+    pl.Trainer(max_epochs=12, callbacks=[search], **QUIET).fit(Classifier(network), loader())
+    assert search.history[0]["mutation"].split("; ")[0].endswith("scale 0.02")
+    uniform_guess = math.log(3)
+    assert all(entry["fitness"] < uniform_guess for entry in search.history[1:] if entry["mutation"])
+
+
 @pytest.mark.parametrize("options", [{"population": 1}, {"generations": 0}, {"draws": "layer"}])
 def test_a_bad_option_is_named(options):
     with pytest.raises(InputError, match=next(iter(options))):
