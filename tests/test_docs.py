@@ -1,0 +1,101 @@
+"""The manual's Python snippets run, each page's in order, and its links lead somewhere."""
+
+import re
+import runpy
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+
+from pstl_lightning import ImageClassifier, ParameterSearch
+from pstl_lightning.transfer.weights import export_safetensors
+from tests.toys import QUIET, Classifier, loader, mean_loss
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def write_mnist(folder):
+    folder.mkdir(parents=True)
+    images, labels = (
+        np.random.default_rng(0).integers(256, size=(200, 28, 28), dtype="u1"),
+        np.arange(200) % 10,
+    )
+    for part in ("train", "t10k"):
+        (folder / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 200, 28, 28) + images.tobytes()
+        )
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 2049, 200) + bytes(labels.tolist())
+        )
+
+
+def run_page(name, **given):
+    names = {"__name__": __name__, **given}
+    for snippet in snippets(ROOT / name):
+        exec(snippet, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    sys.modules.pop("pytorch_lightning.utilities.apply_func", None)
+
+
+def test_reuse(tmp_path, recwarn):
+    """`recwarn` holds back the warnings of Bolts, whose classes the other test processes cannot import."""
+    write_mnist(tmp_path / "data" / "MNIST" / "raw")
+    names = run_page("docs/reuse.md")
+    assert names["search"].history[-1]["fitness"] < 0.3
+    assert names["trainer"].global_step == 2
+    assert type(names["trainer"].datamodule).__module__.startswith("pl_bolts")
+
+
+def test_readme():
+    names = run_page("README.md", module=Classifier(), train_loader=loader(), val_loader=loader(30, seed=1))
+    assert names["trainer"].callback_metrics["val_loss"] < 0.5
+
+
+def test_a_new_strategy():
+    module, search = Classifier(), ParameterSearch(run_page("docs/extending.md")["Jitter"]())
+    before = mean_loss(module, loader())
+    pl.Trainer(max_epochs=10, callbacks=[search], **QUIET).fit(module, loader())
+    assert mean_loss(module, loader()) == pytest.approx(search.history[-1]["fitness"])
+    assert search.history[-1]["fitness"] < before
+
+
+def test_images(tmp_path):
+    training, loading = snippets(ROOT / "docs" / "images.md")
+    names = {}
+    exec(training, names)
+    assert names["trainer"].callback_metrics["test_accuracy"] > 0.3
+
+    module = ImageClassifier("timm/resnet18", pretrained=False, classes=["cat", "dog"])
+    export_safetensors(module, tmp_path / "runs" / "photos" / "model.safetensors")
+    exec(loading, names)
+    assert names["classes"] == ["cat", "dog"]
+    assert names["network"].fc.weight.equal(module.network.fc.weight)
+
+
+def test_the_search_lowers_a_cost_that_fine_tuning_cannot_follow():
+    costs = runpy.run_path(str(ROOT / "examples" / "decision_costs.py"))["compare"](100)
+    assert costs["searched"] < costs["fine-tuned"] < costs["source"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
