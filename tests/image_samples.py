@@ -1,5 +1,7 @@
 """Small synthetic image data, and a quiet Trainer, for the image tests."""
 
+import struct
+
 import numpy as np
 from PIL import Image
 from pytorch_lightning import Trainer
@@ -13,6 +15,14 @@ def stripes(counts, seed=0, size=8):
     images = np.random.default_rng(seed).integers(0, 90, (len(labels), size, size, 3), dtype=np.uint8)
     images[np.arange(len(labels)), (1 + 2 * labels) % size] = 255
     return images, labels
+
+
+def mnist_files(part, images, labels):
+    """Return the contents of MNIST's two files for `train` or `t10k`, by name."""
+    return {
+        f"{part}-images-idx3-ubyte": struct.pack(">4I", 2051, *images.shape) + images.tobytes(),
+        f"{part}-labels-idx1-ubyte": struct.pack(">2I", 2049, len(labels)) + bytes(labels.tolist()),
+    }
 
 
 def save_arrays(path, counts=(20, 20, 20), classes=("ant", "bee", "cat"), seed=0):

@@ -3,7 +3,6 @@
 import bz2
 import csv
 import json
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import yaml
 from pstl_lightning import cli
 from pstl_lightning.transfer.config_files import shipped_configs
 from tests.chip_samples import sample
-from tests.image_samples import save_arrays, save_folders, stripes
+from tests.image_samples import mnist_files, save_arrays, save_folders, stripes
 
 # The W&B config and the sweep add to a task; tests/transfer/test_tracking.py runs them.
 TASKS = {
@@ -40,10 +39,8 @@ def write_digits(images):
     (images / "MNIST/raw").mkdir(parents=True)
     for seed, (mnist, usps) in enumerate((("train", "usps.bz2"), ("t10k", "usps.t.bz2"))):
         pixels, labels = stripes([6] * 10, seed, size=28)
-        header = struct.pack(">4I", 2051, len(labels), 28, 28)
-        (images / f"MNIST/raw/{mnist}-images-idx3-ubyte").write_bytes(header + pixels[..., 0].tobytes())
-        header = struct.pack(">2I", 2049, len(labels))
-        (images / f"MNIST/raw/{mnist}-labels-idx1-ubyte").write_bytes(header + bytes(labels.tolist()))
+        for name, content in mnist_files(mnist, pixels[..., 0], labels).items():
+            (images / "MNIST/raw" / name).write_bytes(content)
         lines = [
             " ".join(
                 [str(label + 1), *(f"{i}:{value / 127.5 - 1:.3f}" for i, value in enumerate(picture.flat, 1))]

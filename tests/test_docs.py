@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import struct
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytorch_lightning as pl
 
 from pstl_lightning import ImageClassifier, ParameterSearch
 from pstl_lightning.transfer.weights import export_safetensors
+from tests.image_samples import mnist_files
 from tests.toys import QUIET, Classifier, loader, mean_loss
 
 ROOT = Path(__file__).parents[1]
@@ -29,12 +29,8 @@ def write_mnist(folder):
         np.arange(200) % 10,
     )
     for part in ("train", "t10k"):
-        (folder / f"{part}-images-idx3-ubyte").write_bytes(
-            struct.pack(">4I", 2051, 200, 28, 28) + images.tobytes()
-        )
-        (folder / f"{part}-labels-idx1-ubyte").write_bytes(
-            struct.pack(">2I", 2049, 200) + bytes(labels.tolist())
-        )
+        for name, content in mnist_files(part, images, labels).items():
+            (folder / name).write_bytes(content)
 
 
 def run_page(name, **given):

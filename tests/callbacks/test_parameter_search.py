@@ -263,7 +263,6 @@ def test_a_resumed_search_ends_bit_for_bit_like_an_unbroken_one(strategy, how, t
         if how == "stopped early":
             attempt(6, callbacks=[Stopper()])[2].save_checkpoint(path)
         elif how in ("ctrl-c", "exception"):
-            handler = signal.getsignal(signal.SIGINT)
             with pytest.raises(SystemExit):
                 attempt(
                     6,
@@ -272,7 +271,6 @@ def test_a_resumed_search_ends_bit_for_bit_like_an_unbroken_one(strategy, how, t
                     enable_checkpointing=True,
                     default_root_dir=tmp_path,
                 )
-            signal.signal(signal.SIGINT, handler)
         else:
             saver = pl.callbacks.ModelCheckpoint(
                 tmp_path, "last", every_n_train_steps=3 if how == "batch end" else None

@@ -1,6 +1,5 @@
 import gzip
 import hashlib
-import struct
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -17,7 +16,7 @@ from pstl_lightning.datamodules import (
     public_images,
 )
 from pstl_lightning.errors import InputError
-from tests.image_samples import save_arrays, stripes
+from tests.image_samples import mnist_files, save_arrays, stripes
 
 
 @pytest.fixture
@@ -28,11 +27,8 @@ def mirror(tmp_path, monkeypatch):
     resources = []
     for seed, part in enumerate(("train", "t10k")):
         images, labels = stripes([3] * 10, seed, size=28)
-        files = {
-            f"{part}-images-idx3-ubyte.gz": struct.pack(">4I", 2051, 30, 28, 28) + images[..., 0].tobytes(),
-            f"{part}-labels-idx1-ubyte.gz": struct.pack(">2I", 2049, 30) + labels.astype(np.uint8).tobytes(),
-        }
-        for name, content in files.items():
+        for stem, content in mnist_files(part, images[..., 0], labels).items():
+            name = f"{stem}.gz"
             (served / name).write_bytes(gzip.compress(content))
             resources.append((name, hashlib.md5((served / name).read_bytes()).hexdigest()))
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
