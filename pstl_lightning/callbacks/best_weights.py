@@ -26,9 +26,13 @@ def copy_weights(module: nn.Module) -> dict[str, Any]:
 
 
 class BestWeights(Checkpoint):
-    """Remember the weights with the best ``monitor``. Both stay None if it never has a finite value."""
+    """Remember the weights with the best ``monitor``. Both stay None if it never has a finite value.
 
-    def __init__(self, monitor: str, mode: str) -> None:
+    With ``keep_last`` only the last score is noted, as suits a learning rate that falls to zero.
+    """
+
+    def __init__(self, monitor: str, mode: str, keep_last: bool = False) -> None:
+        self.keep_last = keep_last
         self.monitor = monitor
         self.mode = mode
         self.score: float | None = None
@@ -43,7 +47,9 @@ class BestWeights(Checkpoint):
 
     def _consider(self, trainer: Trainer, module: LightningModule) -> None:
         value = trainer.callback_metrics.get(self.monitor)
-        if value is not None and is_better(float(value), self.score, self.mode):
+        if value is not None and self.keep_last:
+            self.score = float(value) if math.isfinite(value) else None
+        elif value is not None and is_better(float(value), self.score, self.mode):
             self.score, self.weights = float(value), copy_weights(module)
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,10 +22,12 @@ from pstl_lightning.modules.image_network import ImageNetworkModule
 from pstl_lightning.modules.image_scores import Scorecard
 from pstl_lightning.modules.image_weights import seeded
 from pstl_lightning.modules.linear_probe import probe
-from pstl_lightning.networks.heads import output_tensors
+from pstl_lightning.networks.heads import has_batch_norm, output_tensors
 
 LEARNING_RATES = (3e-4, 1e-3, 3e-3)
-PRETRAINED_RATES = (3e-5, 1e-4, 3e-4)
+BATCH_NORM_RATES, LAYER_NORM_RATES = (7e-4, 2e-3), (2e-5, 1e-4)
+"""For pretrained weights. BatchNorm undoes a filter's scale, so those networks want far larger steps."""
+CYCLE_EPOCHS, CYCLE_IMAGES, CYCLE_WARM_UP, WEIGHT_DECAY = 30, 360, 0.25, 0.01
 PATIENCE = 20
 WARM_UP_STEPS, DECAY_FROM_EPOCH = 36, 3
 IMAGES_PER_STAGE = 220_000
@@ -39,8 +41,8 @@ class ImageClassifier(ImageNetworkModule):
         backbone: ``cifarnet``, ``stochasticnet``, ``timm/NAME`` or ``torchvision/NAME``.
         pretrained: Start from the library's published weights. Default: true for timm and torchvision.
         image_size: Height and width that the network reads. Default: its own, with its own cropping.
-        learning_rates: Adam's peak rates to try on the target; the one that validates best is kept. Default:
-            3e-4, 1e-3 and 3e-3, or a tenth of those for pretrained weights.
+        learning_rates: Peak rates to try on the target; the one that validates best is kept. Default: 3e-4,
+            1e-3 and 3e-3. For pretrained weights, 7e-4 and 2e-3 with BatchNorm, or else 2e-5 and 1e-4.
         learning_rate: The rate for the source and in your own Trainer. Default: the middle one of
             ``learning_rates``. Given alone, it is also the only rate tried on the target.
         transfer: ``all`` adapts every layer. ``convolutions`` freezes the source's convolutions, and
@@ -70,7 +72,10 @@ class ImageClassifier(ImageNetworkModule):
             raise InputError(f"transfer: choose all or convolutions, not {transfer!r}.")
         self.transfer = transfer
         self._chosen_rates = tuple(learning_rates or given)
-        self.learning_rates = self._chosen_rates or (PRETRAINED_RATES if self.pretrained else LEARNING_RATES)
+        self.learning_rates = self._chosen_rates or LEARNING_RATES
+        self._one_cycle = self.pretrained
+        if self.pretrained and not self._chosen_rates:
+            self.learning_rates = BATCH_NORM_RATES if has_batch_norm(self.backbone) else LAYER_NORM_RATES
         self.learning_rate = learning_rate or sorted(self.learning_rates)[len(self.learning_rates) // 2]
         self._train_images = 1
         self._built_while_scoring = False
@@ -97,7 +102,7 @@ class ImageClassifier(ImageNetworkModule):
         if method == "scratch":
             if self.pretrained:
                 self.draw_network(self.classes)
-                self.learning_rates = self._chosen_rates or LEARNING_RATES
+                self.learning_rates, self._one_cycle = self._chosen_rates or LEARNING_RATES, False
         elif stage != "source" and self.transfer == "convolutions":
             self.network.requires_grad_(False)
             with seeded("dense layers"):
@@ -108,6 +113,13 @@ class ImageClassifier(ImageNetworkModule):
                             layer.reset_parameters()
 
     def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
+        if self._one_cycle:
+            epochs = round(CYCLE_EPOCHS * math.sqrt(CYCLE_IMAGES / self._train_images))
+            return {
+                "max_epochs": min(max(epochs, MIN_EPOCHS), MAX_EPOCHS),
+                "patience": None,
+                "keep_last": True,
+            }
         epochs = min(max(IMAGES_PER_STAGE // self._train_images, MIN_EPOCHS), MAX_EPOCHS)
         return {"max_epochs": epochs, "patience": PATIENCE}
 
@@ -160,12 +172,18 @@ class ImageClassifier(ImageNetworkModule):
         # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.Adam(trained, self.learning_rate, fused=fused)
+        optimizer = torch.optim.AdamW(
+            trained, self.learning_rate, weight_decay=WEIGHT_DECAY * self._one_cycle, fused=fused
+        )
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step + 1))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _rate_factor(self, step: int) -> float:
-        """Warm up, then decay by the square root of time. At a constant rate, the highest one does harm."""
+        """Warm up, then decay: to zero for pretrained weights, and otherwise by the square root of time."""
+        if self._one_cycle and 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+            done = min(step / (steps + 1), 1.0)
+            cooled = (done - CYCLE_WARM_UP) / (1 - CYCLE_WARM_UP)
+            return done / CYCLE_WARM_UP if cooled < 0 else (1 + math.cos(math.pi * cooled)) / 2
         decay_from = (
             DECAY_FROM_EPOCH * self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
         )

@@ -54,7 +54,10 @@ class ImageNetworkModule(LightningModule):
         size = self.preprocessing.size
         if images.shape[-2:] != (size, size):
             images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
-        logits: Tensor = self.network((images - self.pixel_mean) / self.pixel_std)
+        images = (images - self.pixel_mean) / self.pixel_std
+        if not isinstance(self.backbone, OwnBackbone):
+            images = images.contiguous(memory_format=torch.channels_last)  # A fifth faster on a CPU.
+        logits: Tensor = self.network(images)
         return logits
 
     def set_classes(self, classes: Sequence[str]) -> None:

@@ -9,15 +9,25 @@ from torch import nn
 from pstl_lightning.networks.backbones import Backbone
 
 
-@cache
-def output_tensors(backbone: Backbone) -> tuple[str, ...]:
-    """Return the names of the parameters that have a row per class: those that grow with the class count."""
+def _skeleton(backbone: Backbone, classes: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         try:
             with torch.device("meta"):
-                small, large = backbone.build(2), backbone.build(3)
+                return backbone.build(classes)
         except (RuntimeError, NotImplementedError):  # Some constructors read the values of tensors.
-            small, large = backbone.build(2), backbone.build(3)
+            return backbone.build(classes)
+
+
+@cache
+def has_batch_norm(backbone: Backbone) -> bool:
+    """Tell whether any layer normalises over the batch."""
+    return any(isinstance(layer, nn.BatchNorm2d) for layer in _skeleton(backbone, 2).modules())
+
+
+@cache
+def output_tensors(backbone: Backbone) -> tuple[str, ...]:
+    """Return the names of the parameters that have a row per class: those that grow with the class count."""
+    small, large = _skeleton(backbone, 2), _skeleton(backbone, 3)
     shapes = {name: parameter.shape for name, parameter in large.named_parameters()}
     return tuple(name for name, parameter in small.named_parameters() if parameter.shape != shapes[name])
 

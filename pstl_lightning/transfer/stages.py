@@ -158,7 +158,7 @@ class Stage:
             untrained = None if initial is None else copy_weights(module)
             monitor, mode = scoring.monitor_of(module)
             options = stage_options(self.task.config, module, self.name, self.row.method)
-            best = BestWeights(monitor, mode)
+            best = BestWeights(monitor, mode, options.get("keep_last", False) and not options["patience"])
             callbacks = [ReseedEpochs(self.task.seed, self.name), best]
             stops_itself = any(isinstance(callback, EarlyStopping) for callback in own_callbacks(options))
             if options["patience"] is not None and not stops_itself:

@@ -73,6 +73,7 @@ def fitting_trainer(
     """Return a Trainer that writes its logs and checkpoints in ``folder``."""
     arguments = {"default_root_dir": folder, **options, "enable_checkpointing": True}
     arguments.pop("patience", None)
+    arguments.pop("keep_last", None)
     if arguments.get("logger", True) is True:
         arguments["logger"] = CSVLogger(folder, name="metrics", flush_logs_every_n_steps=1000)
     return _trainer(arguments, [*own_callbacks(options), *callbacks], seed, stage)

@@ -1,0 +1,89 @@
+"""The text example as a task for the command line: seeded splits, and the images' rules for baselines."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from pytorch_lightning import LightningDataModule
+from torchmetrics.functional.classification import multiclass_calibration_error
+
+from pstl_lightning.datamodules.image_splits import stratified_order
+from pstl_lightning.files import find_data
+from pstl_lightning.modules.image_scores import Scorecard
+from pstl_lightning.modules.linear_probe import fit_head
+from pstl_lightning.seeding import derive_seed, run_seed
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import texts
+
+
+class TextData(LightningDataModule):
+    """A stratified draw of `labels` texts, a tenth of which validate. No test text is among them."""
+
+    def __init__(self, name: str, labels: int = 400):
+        super().__init__()
+        pool, test = (pd.read_csv(find_data(f"text/{name}/{part}.csv", "name")) for part in ("train", "test"))
+        pool = pool[~pool.text.isin(test.text)].drop_duplicates("text")
+        self.classes = sorted(set(pool.label))
+        codes = np.array([self.classes.index(label) for label in pool.label])
+        random = np.random.default_rng(derive_seed(run_seed(), "split"))
+        drawn = stratified_order(
+            stratified_order(np.arange(len(pool)), codes, random)[:labels], codes, random
+        )
+        self.train, self.val = pool.iloc[drawn[: -labels // 10]], pool.iloc[drawn[-labels // 10 :]]
+        self.test = test.sort_values("text", key=lambda column: column.str.len())
+        parts = (self.train, self.val, self.test)
+        self.loaders = [texts.loader(part, self.classes, shuffle=part is self.train) for part in parts]
+
+    def train_dataloader(self):
+        return self.loaders[0]
+
+    def val_dataloader(self):
+        return self.loaders[1]
+
+    def test_dataloader(self):
+        return self.loaders[2]
+
+
+class TextTask(texts.TextClassifier):
+    metric, mode, pretrained = "accuracy", "max", True
+    monitor, monitor_mode = "val_score", "max"
+
+    def trainer_defaults(self, stage, method):
+        return {"max_epochs": 10, "patience": None, "keep_last": True}
+
+    def on_validation_start(self):
+        self.scored = []
+
+    def validation_step(self, batch):
+        self.scored.append((self.network(**batch[0]).float(), batch[1]))
+
+    def on_validation_epoch_end(self):
+        logits, labels = map(torch.cat, zip(*self.scored, strict=True))
+        names = [str(index) for index in range(logits.shape[1])]
+        card = Scorecard(names, names, self.device, confusion=False)
+        card.update(logits, labels)
+        self.log_dict(
+            {f"{'test' if self.trainer.testing else 'val'}_{k}": v for k, v in card.scores().items()}
+        )
+        self.ece = float(multiclass_calibration_error(logits.softmax(1), labels, len(names)))
+
+    on_test_start, test_step, on_test_epoch_end = (
+        on_validation_start,
+        validation_step,
+        on_validation_epoch_end,
+    )
+
+    def conclude(self, datamodule, folder):
+        return {"ece": self.ece}
+
+    def fit_probe(self, datamodule):
+        head, seen, labels = self.network.head, [], []
+        with torch.no_grad(), head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            for tokens, classes in datamodule.train_dataloader():
+                self.network.eval()(**tokens)
+                labels.append(classes)
+        weight, bias = fit_head(torch.cat(seen)[None], torch.cat(labels), head.weight.data, head.bias.data)
+        head.load_state_dict({"weight": weight, "bias": bias})
