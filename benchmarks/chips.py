@@ -22,8 +22,8 @@ import pandas as pd
 from pstl_lightning import cli
 from pstl_lightning.files import find_data
 from pstl_lightning.placement import load_design
-from pstl_lightning.placement.cost import proxy_cost
-from pstl_lightning.placement.pictures import draw_curves
+from pstl_lightning.placement.cost.proxy import proxy_cost
+from pstl_lightning.placement.io.pictures import draw_curves
 
 DESIGNS = ["ariane", "ariane133", "ibm01", "ibm02", "ibm03"]
 REBUILT = {"ariane", "ibm01", "ibm02", "ibm03"}

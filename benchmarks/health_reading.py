@@ -50,7 +50,7 @@ def peak_gigabytes() -> float:
 
 def measure(folder: Path) -> dict[str, float]:
     """Read, join, split, fit the components and project every subject. Imports are not timed."""
-    from pstl_lightning.datamodules.health import HealthDataModule
+    from pstl_lightning.datamodules.health.datamodule import HealthDataModule
 
     wall, cpu = time.perf_counter(), time.process_time()
     data = HealthDataModule(str(folder / "methylation.csv"), str(folder / "outcomes.csv"))

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from pstl_lightning import cli
-from pstl_lightning.callbacks import journal
+from pstl_lightning.callbacks import history
 
 SMALL_QUICKSTART = [
     "--source.train_size=100",
@@ -35,7 +35,7 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     [
         "pstl_lightning.transfer.experiment",
-        "pstl_lightning.transfer.parser",
+        "pstl_lightning.transfer.config.parser",
         "sklearn.datasets",
         "matplotlib.figure",
     ]
@@ -51,7 +51,7 @@ class Outcome:
 
 def _fit(args: list[str]) -> None:
     # Save after every epoch, so that kills also land inside a write.
-    journal.SHORTEST_GAP, journal.SAVING_SHARE = 0, float("inf")
+    history.SHORTEST_GAP, history.SAVING_SHARE = 0, float("inf")
     sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     cli.main(args)
 

@@ -9,10 +9,10 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torchmetrics.functional.classification import multiclass_calibration_error
 
-from pstl_lightning.datamodules.image_splits import stratified_order
+from pstl_lightning.datamodules.images.splits import stratified_order
 from pstl_lightning.files import find_data
-from pstl_lightning.modules.image_scores import Scorecard
-from pstl_lightning.modules.linear_probe import fit_head
+from pstl_lightning.modules.image_classifier.linear_probe import fit_head
+from pstl_lightning.modules.image_classifier.metrics import Scorecard
 from pstl_lightning.seeding import derive_seed, run_seed
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))

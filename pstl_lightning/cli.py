@@ -48,7 +48,7 @@ def _command_parser() -> argparse.ArgumentParser:
 
 def _transfer(command: str, args: list[str]) -> None:
     from pstl_lightning.transfer import console, experiment, inference
-    from pstl_lightning.transfer.parser import parse_config
+    from pstl_lightning.transfer.config.parser import parse_config
 
     actions = {
         "fit": experiment.run,

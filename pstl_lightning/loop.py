@@ -17,8 +17,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.search.batches import Loader
-from pstl_lightning.search.loaders import whole_loader
+from pstl_lightning.search.batches import Loader, whole_loader
 
 
 class SearchLoop(_TrainingEpochLoop):

@@ -13,7 +13,7 @@ import timm
 import yaml
 
 from pstl_lightning import cli
-from pstl_lightning.transfer.config_files import shipped_configs
+from pstl_lightning.transfer.config.files import shipped_configs
 from tests.chip_samples import sample
 from tests.image_samples import mnist_files, save_arrays, save_folders, stripes
 

@@ -10,7 +10,7 @@ import pytest
 import pytorch_lightning as pl
 
 from pstl_lightning import ImageClassifier, ParameterSearch
-from pstl_lightning.transfer.weights import export_safetensors
+from pstl_lightning.transfer.storage.weights import export_safetensors
 from tests.image_samples import mnist_files
 from tests.toys import QUIET, Classifier, loader, mean_loss
 

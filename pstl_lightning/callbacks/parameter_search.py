@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from pstl_lightning.callbacks.training_loss import TrainingLoss
+from pstl_lightning.callbacks.training_step import TrainingStep
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import SearchLoop
 from pstl_lightning.search import Problem, Strategy, Subspace
 from pstl_lightning.search.batches import map_tensors
+from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.search.parameters import select_parameters
 from pstl_lightning.search.progress import Progress
-from pstl_lightning.search.ranks import Ranks
 from pstl_lightning.search.strategy import require_at_least
 
 if TYPE_CHECKING or not find_spec("lightning"):
@@ -106,7 +106,7 @@ class ParameterSearch(_EitherCallback):
     ) -> tuple[Callable[[], float], Any]:
         train = loop.loader(self.seed, training=True)
         assert train is not None
-        step, own = TrainingLoss(pl_module, loop), getattr(pl_module, "search_fitness", None)
+        step, own = TrainingStep(pl_module, loop), getattr(pl_module, "search_fitness", None)
         by_step = self.fitness is None and own is None
 
         def fitness(batch: Any, index: int) -> Any:

@@ -3,17 +3,17 @@
 from pstl_lightning.lazy import lazy_exports
 
 _HOMES = {
-    "ArrayDataModule": "image_arrays",
-    "CIFAR10DataModule": "public_images",
-    "FontDigitsDataModule": "digits",
-    "HandwrittenDigitsDataModule": "digits",
+    "ArrayDataModule": "images.arrays",
+    "CIFAR10DataModule": "images.public",
+    "FontDigitsDataModule": "images.digits",
+    "HandwrittenDigitsDataModule": "images.digits",
     "HealthDataModule": "health",
-    "ImageDataModule": "images",
-    "ImageFolderDataModule": "image_folder",
-    "MNISTDataModule": "public_images",
+    "ImageDataModule": "images.datamodule",
+    "ImageFolderDataModule": "images.folder",
+    "MNISTDataModule": "images.public",
     "NetlistDataModule": "netlist",
-    "STL10DataModule": "public_images",
-    "USPSDataModule": "public_images",
+    "STL10DataModule": "images.public",
+    "USPSDataModule": "images.public",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from pstl_lightning.placement.design import MAX_GRID, Bools, Floats
 from pstl_lightning.placement.legality import mark_allowed
-from pstl_lightning.placement.observation import Observer
-from pstl_lightning.placement.placer import Outcome, Placer
+from pstl_lightning.placement.observations import Observer
+from pstl_lightning.placement.placer import EpisodeResult, Placer
 
 Observation = dict[str, Any]
 
@@ -39,7 +39,7 @@ class PlacementEnv(gymnasium.Env[Observation, np.int64]):
         self.window = tuple(
             slice((MAX_GRID - n) // 2, (MAX_GRID + n) // 2) for n in (canvas.rows, canvas.columns)
         )
-        self.outcome: Outcome | None = None
+        self.outcome: EpisodeResult | None = None
         self._position, self._step = self.guide.copy(), placer.grid.standing
         self._allowed = np.zeros((canvas.rows, canvas.columns), dtype=bool)
         self._update_mask()

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.placement.cost import Cost, proxy_cost
+from pstl_lightning.placement.cost.proxy import Cost, proxy_cost
 from pstl_lightning.placement.design import Design, Floats, Kind
-from pstl_lightning.placement.electrostatic import Electrostatic, Forces
-from pstl_lightning.placement.force_directed import force_directed
+from pstl_lightning.placement.placers.electrostatic import Electrostatic, Forces
+from pstl_lightning.placement.placers.force_directed import force_directed
 from pstl_lightning.placement.rollout import GridPlacer
 
 SoftPlacer = Literal["electrostatic", "force_directed"]
@@ -22,7 +22,7 @@ GAINS = np.array([0.5, 1.0, 1.0, 1.5, 0.5, 4.0])
 JITTER = 0.2  # in grid cells
 
 
-class Outcome(NamedTuple):
+class EpisodeResult(NamedTuple):
     """``score`` is minus the reward. ``cost`` is None after a dead end."""
 
     position: Floats
@@ -49,7 +49,7 @@ class Placer:
         # Circuit Training's 4 is less than a poor placement of a congested design costs.
         self.ceiling = max(4.0, 2 * proxy_cost(design, scattered).proxy)
 
-    def rollout(self, guide: Floats, controls: Floats, seed: int) -> Outcome:
+    def rollout(self, guide: Floats, controls: Floats, seed: int) -> EpisodeResult:
         """Play a whole episode from a start-up placement, under ``controls`` (nodes, CONTROLS)."""
         design = self.design
         shake = np.random.default_rng(seed).normal(0, JITTER, guide.shape) * design.canvas.pitch
@@ -63,16 +63,16 @@ class Placer:
         position, left = self.grid.place(guide, weights)
         return self.finish(position, len(left), forces)
 
-    def finish(self, position: Floats, unplaced: int = 0, forces: Forces | None = None) -> Outcome:
+    def finish(self, position: Floats, unplaced: int = 0, forces: Forces | None = None) -> EpisodeResult:
         """Place the soft macros and score the episode. No finished one scores above ``ceiling``."""
         if unplaced:
-            return Outcome(position, None, self.ceiling + unplaced / len(self.grid.order))
+            return EpisodeResult(position, None, self.ceiling + unplaced / len(self.grid.order))
         if self.soft_placer == "electrostatic":
             position = self.electrostatic.settle(position, forces)
         else:
             position = force_directed(self.design, position)
         cost = proxy_cost(self.design, position)
-        return Outcome(position, cost, min(cost.proxy, self.ceiling))
+        return EpisodeResult(position, cost, min(cost.proxy, self.ceiling))
 
     def _check_fit(self) -> None:
         design, grid = self.design, self.grid

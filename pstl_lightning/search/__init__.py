@@ -1,8 +1,8 @@
 """Search strategies in plain torch. They know no trainer and no domain."""
 
-from pstl_lightning.search.greedy import Greedy
+from pstl_lightning.search.greedy.strategy import Greedy
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy
-from pstl_lightning.search.subspace import Subspace
+from pstl_lightning.search.subspace.strategy import Subspace
 
 __all__ = ["Findings", "Greedy", "Outcome", "Problem", "Search", "Strategy", "Subspace"]

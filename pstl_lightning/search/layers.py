@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.parameters import bias_of, layer_names
 from pstl_lightning.search.problem import Problem
-from pstl_lightning.search.recording import record
-from pstl_lightning.search.trace import map_arguments, returned_tensors
+from pstl_lightning.search.replay.recorder import record
+from pstl_lightning.search.replay.trace import map_arguments, returned_tensors
 
 Plain = nn.Linear | nn.Conv1d | nn.Conv2d
 Hook = Callable[[Tensor, Tensor], Tensor | None]

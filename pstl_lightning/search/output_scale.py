@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.problem import Problem
-from pstl_lightning.search.replays import Replays
+from pstl_lightning.search.replay.cache import ReplayCache
 from pstl_lightning.search.strategy import beats
 
 FACTORS = tuple(sorted(np.geomspace(0.02, 2, 30).tolist(), key=lambda factor: abs(np.log(factor))))
@@ -25,7 +25,7 @@ def best_scale(problem: Problem, layer: Layer) -> tuple[float, float]:
     """Return the best factor for a layer, 1 unless another clearly wins, and the training fitness with it."""
     factors = [1.0, *FACTORS]
     with problem.budget.lent():
-        replays = Replays(problem, problem.fitness, layer.names)
+        replays = ReplayCache(problem, problem.fitness, layer.names)
         values = replays.per_candidate(
             problem.train, lambda at: scaled(problem, layer, factors[at]), len(factors)
         )

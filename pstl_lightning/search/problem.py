@@ -10,9 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.search.batches import Batch, Batches, Budget, Loader, map_tensors
+from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.search.parameters import connection_masks, select_parameters
 from pstl_lightning.search.randomness import borrowed_streams, reseed
-from pstl_lightning.search.ranks import Ranks
 
 Fitness = Callable[[Batch], Tensor]
 """One number for a batch, or one per sample. Lower is better."""

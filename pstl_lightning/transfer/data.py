@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from pstl_lightning.datamodules.samplers import EvaluationSampler
 from pstl_lightning.errors import InputError
-from pstl_lightning.transfer.config import Config
+from pstl_lightning.transfer.config.options import Config
 
 log = logging.getLogger(__name__)
 

@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from pstl_lightning.search.randomness import reseed
-from pstl_lightning.transfer import scoring
-from pstl_lightning.transfer.checkpoints import save_module
+from pstl_lightning.transfer import evaluation
 from pstl_lightning.transfer.comparison import Comparison, number
-from pstl_lightning.transfer.config import Config
+from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.console import say
-from pstl_lightning.transfer.folder import check_output, claim_folder
-from pstl_lightning.transfer.formats import read_json, write_json
+from pstl_lightning.transfer.launcher import Launcher, stop_on_signals
 from pstl_lightning.transfer.methods import Row
-from pstl_lightning.transfer.ranks import Ranks, stop_on_signals
-from pstl_lightning.transfer.report import write_report
+from pstl_lightning.transfer.report.page import write_report
 from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, is_done, read_weights
+from pstl_lightning.transfer.storage.checkpoints import save_module
+from pstl_lightning.transfer.storage.folder import check_output, claim_folder
+from pstl_lightning.transfer.storage.formats import read_json, write_json
+from pstl_lightning.transfer.storage.weights import export_safetensors
 from pstl_lightning.transfer.task import Task, choose_rows, source_weights_path
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import scoring_trainer
-from pstl_lightning.transfer.weights import export_safetensors
 
 Result = dict[str, Any]
 """One entry of ``runs`` in ``results.json``."""
@@ -32,24 +32,24 @@ Result = dict[str, Any]
 def run(config: Config) -> None:
     """Check all input, claim the folder, start the ranks and do whatever the folder still lacks."""
     wandb = config.take_logger("WandbLogger")
-    ranks = Ranks(scoring_trainer(config))
-    tracker = Tracker(config, wandb if ranks.is_first else None)
-    if ranks.delegate(config):
+    launcher = Launcher(scoring_trainer(config))
+    tracker = Tracker(config, wandb if launcher.is_first else None)
+    if launcher.delegate(config):
         return
     first_seed, weights = config.options.seed_everything, source_weights_path(config)
     seeds = range(first_seed, first_seed + (config.options.seeds if config.command == "compare" else 1))
     rows = choose_rows(config)
     with stop_on_signals(), ExitStack() as stack:
         task = plan = None
-        if ranks.is_first:
+        if launcher.is_first:
             check_output(config, weights)
             task = Task.load(config, first_seed, rows)
             headline = task.rehearse(rows)
             plan = stack.enter_context(claim_folder(config, weights)), headline
-        stack.enter_context(ranks.joined())
-        plan = ranks.agree(plan)
+        stack.enter_context(launcher.joined())
+        plan = launcher.agree(plan)
         assert plan is not None
-        experiment = Experiment(*plan, ranks, tracker)
+        experiment = Experiment(*plan, launcher, tracker)
         say(f"Run folder: {experiment.folder}")
         try:
             results = []
@@ -61,7 +61,7 @@ def run(config: Config) -> None:
                 for row in rows:
                     results.append(experiment.result(task, row))
                     experiment.publish(results)
-            if ranks.is_first and task is not None:
+            if launcher.is_first and task is not None:
                 experiment.finish(task, results)
         except (SystemExit, KeyboardInterrupt):
             say(
@@ -76,22 +76,22 @@ class Experiment:
     """A run in progress. Every rank does each step, and rank 0 writes."""
 
     folder: Path
-    headline: scoring.Headline
-    ranks: Ranks
+    headline: evaluation.Headline
+    launcher: Launcher
     tracker: Tracker
 
     def result(self, task: Task, row: Row) -> Result:
         """Run ``row`` for one seed, unless an earlier attempt finished it."""
         place = self._place(task, row)
-        if not self.ranks.agree(self._is_finished(place)):
+        if not self.launcher.agree(self._is_finished(place)):
             with self.tracker.track(self.folder, place, row, task.seed):
                 found = self._run_stages(task, row) if row.stages else self._run_baseline(task, row)
-                if self.ranks.is_first:
+                if self.launcher.is_first:
                     result = {"method": row.method, "strategy": row.strategy, "seed": task.seed, **found}
                     result["folder"] = self._relative(place)
                     self.tracker.conclude(result)
                     write_json(place / "result.json", result)
-            self.ranks.agree(None)
+            self.launcher.agree(None)
         result = read_json(place / "result.json")
         score = f"{self.headline.metric} {number(result['test_full'])}"
         say(f"seed {task.seed}  {row.label:<20} {score}  {result['seconds']:.1f} s")
@@ -103,7 +103,7 @@ class Experiment:
     def publish(self, results: list[Result]) -> None:
         path = self.folder / "results.json"
         # A resumed run passes its finished rows again, and must not shorten the file meanwhile.
-        if self.ranks.is_first and not (path.exists() and len(read_json(path)["runs"]) > len(results)):
+        if self.launcher.is_first and not (path.exists() and len(read_json(path)["runs"]) > len(results)):
             write_json(path, {"metric": self.headline.metric, "mode": self.headline.mode, "runs": results})
 
     def finish(self, task: Task, results: list[Result]) -> None:
@@ -141,7 +141,7 @@ class Experiment:
             owner = row.owner(name)
             seed_folder = self._place(task, owner).parent
             folder = seed_folder / name if name == "source" else seed_folder / owner.folder / name
-            record = Stage(name, owner, weights, folder, task, self.ranks, self.tracker).run()
+            record = Stage(name, owner, weights, folder, task, self.launcher, self.tracker).run()
             weights = read_weights(folder)
             found["stages"][name] = self._relative(folder)
             found["notes"] += [*record.get("search", {}).pop("notes", ()), *record.get("notes", ())]
@@ -161,16 +161,16 @@ class Experiment:
             save_module(trainer, module, task.target, checkpoint)
         else:
             checkpoint = weights.path
-        found = {**scoring.test(trainer, module, task.target, self.headline), **found}
+        found = {**evaluation.test(trainer, module, task.target, self.headline), **found}
         found["checkpoint"] = self._relative(checkpoint)
-        if self.ranks.is_first and (conclude := getattr(module, "conclude", None)):
+        if self.launcher.is_first and (conclude := getattr(module, "conclude", None)):
             place.mkdir(parents=True, exist_ok=True)
             reseed(task.seed, "conclude")
             found = _merge(found, conclude(task.target, place) or {})
         return found
 
     def _run_baseline(self, task: Task, row: Row) -> Result:
-        if not self.ranks.is_first:
+        if not self.launcher.is_first:
             return {}
         module: Any = task.module(None)
         place = self._place(task, row)

@@ -14,13 +14,13 @@ from torch import Tensor
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import write_csv
 from pstl_lightning.search.randomness import reseed
-from pstl_lightning.transfer import scoring
-from pstl_lightning.transfer.config import Config
+from pstl_lightning.transfer import evaluation
+from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer, load_data
-from pstl_lightning.transfer.folder import new_folder
-from pstl_lightning.transfer.formats import as_json
+from pstl_lightning.transfer.storage.folder import new_folder
+from pstl_lightning.transfer.storage.formats import as_json
+from pstl_lightning.transfer.storage.weights import Weights, export_safetensors
 from pstl_lightning.transfer.trainers import lone_trainer
-from pstl_lightning.transfer.weights import Weights, export_safetensors
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +28,16 @@ log = logging.getLogger(__name__)
 def validate(config: Config) -> None:
     """Print what the module logs on the validation data, as JSON."""
     trainer, module, data = _restore(config, "validate")
-    if not scoring.can_validate(module, data):
+    if not evaluation.can_validate(module, data):
         raise InputError("To validate, the model needs a validation_step and data a val_dataloader.")
-    print(json.dumps(as_json(scoring.validate(trainer, module, data)), indent=1))
+    print(json.dumps(as_json(evaluation.validate(trainer, module, data)), indent=1))
 
 
 def test(config: Config) -> None:
     """Print ``test`` and ``test_full`` as JSON, with all that the module logs on the full test set."""
     trainer, module, data = _restore(config, "test")
-    headline = scoring.Headline.of(config, module, data)
-    scores = scoring.test(trainer, module, data, headline)
+    headline = evaluation.Headline.of(config, module, data)
+    scores = evaluation.test(trainer, module, data, headline)
     print(
         json.dumps(
             as_json({"metric": headline.metric, **scores, "logged": trainer.callback_metrics}), indent=1

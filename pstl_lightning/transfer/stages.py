@@ -13,20 +13,20 @@ from pytorch_lightning.callbacks import EarlyStopping
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from pstl_lightning.callbacks.best_weights import BestWeights, copy_weights, is_better
-from pstl_lightning.callbacks.journal import Journal, Point
+from pstl_lightning.callbacks.history import Journal, Point
 from pstl_lightning.callbacks.reseed import ReseedEpochs
 from pstl_lightning.files import atomic_write
 from pstl_lightning.search.randomness import reseed
-from pstl_lightning.transfer import scoring
-from pstl_lightning.transfer.checkpoints import save_module
+from pstl_lightning.transfer import evaluation
 from pstl_lightning.transfer.data import for_trainer
-from pstl_lightning.transfer.formats import read_json, write_json
+from pstl_lightning.transfer.launcher import Launcher
 from pstl_lightning.transfer.methods import Row
-from pstl_lightning.transfer.ranks import Ranks
+from pstl_lightning.transfer.storage.checkpoints import save_module
+from pstl_lightning.transfer.storage.formats import read_json, write_json
+from pstl_lightning.transfer.storage.weights import Weights
 from pstl_lightning.transfer.task import Task
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import fitting_trainer, own_callbacks, scoring_trainer, stage_options
-from pstl_lightning.transfer.weights import Weights
 
 MODEL, RECORD, LAST = "model.ckpt", "stage.json", "last.ckpt"
 
@@ -56,7 +56,7 @@ class Stage:
     start: Weights | None
     folder: Path
     task: Task
-    ranks: Ranks
+    launcher: Launcher
     tracker: Tracker
 
     def run(self) -> Record:
@@ -67,18 +67,18 @@ class Stage:
             "target": self._tune,
         }
         record = self._once(self.folder, work[self.name])
-        if self.ranks.is_first:
+        if self.launcher.is_first:
             for loser in self.folder.glob(f"lr*/{MODEL}"):
                 loser.unlink()
         return record
 
     def _once(self, folder: Path, work: Callable[[], Record]) -> Record:
-        if not self.ranks.agree(is_done(folder)):
+        if not self.launcher.agree(is_done(folder)):
             record = work()
-            if self.ranks.is_first:
+            if self.launcher.is_first:
                 write_json(folder / RECORD, record)
-            self.ranks.agree(None)
-        if self.ranks.is_first:
+            self.launcher.agree(None)
+        if self.launcher.is_first:
             (folder / LAST).unlink(missing_ok=True)
         record = read_json(folder / RECORD)
         self.tracker.replay(record["curves"])
@@ -88,8 +88,8 @@ class Stage:
         return self.task.module(self.start, self.name, self.row.method)
 
     def _validate(self, module: LightningModule) -> float | None:
-        logged = scoring.validate(scoring_trainer(self.task.config), module, self.task.target)
-        return self.ranks.agree(logged.get(scoring.monitor_of(module)[0]))
+        logged = evaluation.validate(scoring_trainer(self.task.config), module, self.task.target)
+        return self.launcher.agree(logged.get(evaluation.monitor_of(module)[0]))
 
     def _probe(self) -> Record:
         started = time.perf_counter()
@@ -111,7 +111,9 @@ class Stage:
         save_module(trainer, module, self.task.target, self.folder / MODEL)
         return {
             "seconds": journal.seconds,
-            "validation": journal.points[-1].get(scoring.monitor_of(module)[0]) if journal.points else None,
+            "validation": journal.points[-1].get(evaluation.monitor_of(module)[0])
+            if journal.points
+            else None,
             "search": search.summary(),
             "curves": {"search": journal.points},
         }
@@ -120,7 +122,7 @@ class Stage:
         """Train once for each learning rate, and keep what validates best, the starting weights included."""
         started = time.perf_counter()
         module = self._module()
-        mode = scoring.monitor_of(module)[1]
+        mode = evaluation.monitor_of(module)[1]
         initial = self._validate(module) if "source" in self.row.stages else None
         rates = list(dict.fromkeys(getattr(module, "learning_rates", None) or ()))
         seconds = time.perf_counter() - started
@@ -134,7 +136,7 @@ class Stage:
         for rate, trial in trials.items():
             if is_better(trial["validation"], trials[best]["validation"], mode):
                 best = rate
-        if self.ranks.is_first:
+        if self.launcher.is_first:
             copy_file(self.folder / f"lr{best}" / MODEL, self.folder / MODEL)
         return {
             **trials[best],
@@ -156,7 +158,7 @@ class Stage:
             if rate is not None:
                 module.learning_rate = rate
             untrained = None if initial is None else copy_weights(module)
-            monitor, mode = scoring.monitor_of(module)
+            monitor, mode = evaluation.monitor_of(module)
             options = stage_options(self.task.config, module, self.name, self.row.method)
             best = BestWeights(monitor, mode, options.get("keep_last", False) and not options["patience"])
             callbacks = [ReseedEpochs(self.task.seed, self.name), best]
@@ -167,7 +169,7 @@ class Stage:
                 )
             trainer = self._fit(module, options, callbacks, journal, folder)
 
-        score = self.ranks.agree(best.score)
+        score = self.launcher.agree(best.score)
         kept_start = untrained is not None and not is_better(score, initial, mode)
         if weights := untrained if kept_start else best.weights:
             module.load_state_dict(weights)
@@ -186,7 +188,7 @@ class Stage:
 
     @contextmanager
     def _journal(self, folder: Path, curve: str) -> Iterator[Journal]:
-        hidden = None if self.ranks.is_first else True  # None hides the bar unless a terminal shows it.
+        hidden = None if self.launcher.is_first else True  # None hides the bar unless a terminal shows it.
         with tqdm(desc=curve, unit=" epochs", leave=False, disable=hidden) as bar:
 
             def listener(point: Point) -> None:
@@ -206,10 +208,10 @@ class Stage:
         data = self.task.data(self.name)
         if not options.get("enable_checkpointing", True):
             journal.path = None
-        if not scoring.can_validate(module, data):
+        if not evaluation.can_validate(module, data):
             options["limit_val_batches"] = 0
         trainer = fitting_trainer(options, [*callbacks, journal], folder, self.task.seed, self.name)
-        last = folder / LAST if self.ranks.agree((folder / LAST).exists()) else None
+        last = folder / LAST if self.launcher.agree((folder / LAST).exists()) else None
         reseed(self.task.seed, "fit", self.name)
         trainer.fit(module, datamodule=for_trainer(data, trainer), ckpt_path=last, weights_only=True)
         return trainer

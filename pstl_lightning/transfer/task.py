@@ -10,12 +10,12 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
 from pstl_lightning.search import Greedy, Strategy, Subspace
 from pstl_lightning.search.randomness import reseed
-from pstl_lightning.transfer.config import Config, blame
+from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.data import load_data
+from pstl_lightning.transfer.evaluation import Headline
 from pstl_lightning.transfer.methods import Row, plan_rows
-from pstl_lightning.transfer.scoring import Headline
+from pstl_lightning.transfer.storage.weights import Weights
 from pstl_lightning.transfer.trainers import fitting_trainer, scoring_trainer, stage_options
-from pstl_lightning.transfer.weights import Weights
 
 STRATEGIES: dict[str, type[Strategy]] = {"Subspace": Subspace, "Greedy": Greedy}
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from pytorch_lightning.loggers import WandbLogger
 
-from pstl_lightning.callbacks.journal import Point
+from pstl_lightning.callbacks.history import Point
 from pstl_lightning.errors import InputError
-from pstl_lightning.transfer.config import Config, blame
-from pstl_lightning.transfer.formats import as_json, read_json, write_json
+from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.methods import Row
+from pstl_lightning.transfer.storage.formats import as_json, read_json, write_json
 
 
 class Tracker:

@@ -7,9 +7,9 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import CSVLogger
 
-from pstl_lightning.transfer.checkpoints import SafeCheckpointIO
-from pstl_lightning.transfer.config import Config, blame
-from pstl_lightning.transfer.ranks import StopOnSigterm
+from pstl_lightning.transfer.config.options import Config, blame
+from pstl_lightning.transfer.launcher import StopOnSigterm
+from pstl_lightning.transfer.storage.checkpoints import SafeCheckpointIO
 
 _DEFAULTS = {
     "devices": 1,

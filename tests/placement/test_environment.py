@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from pstl_lightning.placement.cost import proxy_cost
+from pstl_lightning.placement.cost.proxy import proxy_cost
 from pstl_lightning.placement.environment import PlacementEnv
 from pstl_lightning.placement.placer import CONTROLS, Placer
 from tests.chip_samples import sample

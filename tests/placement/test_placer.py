@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.placement.cost import proxy_cost
+from pstl_lightning.placement.cost.proxy import proxy_cost
 from pstl_lightning.placement.design import Kind
 from pstl_lightning.placement.placer import CONTROLS, Placer
 from tests.chip_samples import sample

@@ -7,13 +7,13 @@ import pytest
 from filelock import FileLock
 
 from benchmarks import kills
-from pstl_lightning.callbacks import journal
+from pstl_lightning.callbacks import history
 
 
 @pytest.fixture(autouse=True)
 def _save_every_epoch(monkeypatch):
-    monkeypatch.setattr(journal, "SHORTEST_GAP", 0)
-    monkeypatch.setattr(journal, "SAVING_SHARE", float("inf"))
+    monkeypatch.setattr(history, "SHORTEST_GAP", 0)
+    monkeypatch.setattr(history, "SAVING_SHARE", float("inf"))
 
 
 def interrupt(project, stop, command, *args):

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
-from pstl_lightning.transfer.config_files import shipped_configs
+from pstl_lightning.transfer.config.files import shipped_configs
 
 WANDB = ("--config", "configs/wandb.yaml")
 BLOCK, HEADER = 32768, 7

@@ -1,0 +1,210 @@
+"""The DataModule of the health domain."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from pstl_lightning.datamodules.health.cohort import Cohort, Reading, read_cohort, read_new_subjects
+from pstl_lightning.datamodules.health.dataset import SubjectDataset
+from pstl_lightning.datamodules.health.encoders import Singles
+from pstl_lightning.datamodules.health.matching import check_features, check_subjects, outcomes_of
+from pstl_lightning.datamodules.health.preparation import Doubles, Preparation, State
+from pstl_lightning.datamodules.health.splits import SplitSizes, SubjectSplit
+from pstl_lightning.datamodules.health.subject_ids import IdRules
+from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
+from pstl_lightning.errors import InputError
+from pstl_lightning.files import find_data
+from pstl_lightning.seeding import run_seed
+
+Part = Literal["fit", "val", "training", "test", "held_out"]
+
+
+class HealthDataModule(LightningDataModule):
+    """A survey table or a methylation matrix, joined by subject id to a table of outcomes.
+
+    Args:
+        features: The survey or the matrix (betas or M-values): CSV, TSV, gzip, .xlsx, Parquet or a GEO series
+            matrix. For ``predict``, the new subjects.
+        outcomes: A table with a number per subject and outcome. ``predict`` does not read it.
+        split: ``limited`` trains on 400 subjects and tests on 40, or on fewer if the cohort is smaller.
+            ``enough`` trains on four fifths.
+        train_size: The number of training subjects, those for validation included.
+        test_size: The number of test subjects.
+        val_split: The share of the training subjects that validates.
+        split_seed: The seed of the split. Default: the run's.
+        components: The most principal components that stand for a methylation matrix.
+        input_noise: Noise on the training inputs, in multiples of what equals the best ridge penalty.
+        batch_size: Subjects per training step.
+        outcome_columns: The outcomes to predict. Default: every column of numbers.
+        kind: What ``features`` is. Default: methylation if it names CpGs or holds only betas.
+        subjects_in: Where ``features`` has its subjects. Default: wherever the outcomes' ids are found.
+        id_column: The column of subject ids. Default: the one that the two files share.
+        id_pattern: A regular expression whose first group is the part of an id that names the subject. Ids
+            that do not start with it are left out.
+        missing_values: Further spellings of a missing value, such as -9 or refused.
+        max_absent: The largest share of a checkpoint's CpGs or questions that other subjects' data may lack.
+    """
+
+    def __init__(
+        self,
+        features: str,
+        outcomes: str | None = None,
+        split: Literal["limited", "enough"] = "limited",
+        train_size: int | None = None,
+        test_size: int | None = None,
+        val_split: float = 0.1,
+        split_seed: int | None = None,
+        components: int = 500,
+        input_noise: float = 0.8,
+        batch_size: int = 64,
+        outcome_columns: list[str] | None = None,
+        kind: Literal["survey", "methylation"] | None = None,
+        subjects_in: Literal["rows", "columns"] | None = None,
+        id_column: str | None = None,
+        id_pattern: str | None = None,
+        missing_values: list[str | float] | None = None,
+        max_absent: float = 0.2,
+    ) -> None:
+        super().__init__()
+        for name, value, low, high in (
+            ("components", components, 1, np.inf),
+            ("batch_size", batch_size, 1, np.inf),
+            ("input_noise", input_noise, 0, 100),
+            ("max_absent", max_absent, 0, 1),
+            ("split_seed", split_seed or 0, 0, np.inf),
+        ):
+            if not low <= value <= high:
+                raise InputError(f"{name} must lie between {low} and {high}, not {value}.")
+        self.features, self.outcomes = features, outcomes
+        self.components, self.input_noise, self.batch_size = components, input_noise, batch_size
+        self.max_absent = max_absent
+        self.sizes = SplitSizes(split, train_size, test_size, val_split)
+        self.reading = Reading(
+            kind,
+            tuple(outcome_columns or ()),
+            tuple(map(str, missing_values or ())),
+            IdRules(id_column, id_pattern, subjects_in),
+        )
+        self.seed = run_seed()
+        self.split_seed = self.seed if split_seed is None else split_seed
+        self.source: HealthDataModule | None = None
+        self._target: HealthDataModule | None = None
+        self._cohort: Cohort | None = None
+        self._split: SubjectSplit | None = None
+        self._preparation: Preparation | None = None
+        self._inputs: Singles | None = None
+        self._trained_on: list[str] = []
+
+    def pair_with(self, source: LightningDataModule) -> None:
+        """Make ``source`` hold out the subjects that this holds out, since they share their outcomes."""
+        if isinstance(source, HealthDataModule) and source is not self:
+            if source._split is not None:
+                raise InputError(
+                    "The source is already split. Call pair_with before using either DataModule."
+                )
+            self.source, source._target = source, self
+
+    def setup(self, stage: str) -> None:
+        """Read and check the files. Nothing is fitted yet, since Lightning loads a checkpoint after this."""
+        find_data(self.features, "features")
+        if stage != "predict":
+            _ = self.cohort, self.source and self.source.cohort
+        if stage == "fit":
+            _ = self.split
+
+    @property
+    def cohort(self) -> Cohort:
+        if self._cohort is None:
+            if self.outcomes is None:
+                raise InputError("outcomes: give the table of outcomes. Only predict does without it.")
+            paths = find_data(self.features, "features"), find_data(self.outcomes, "outcomes")
+            self._cohort = read_cohort(*paths, self.reading)
+        return self._cohort
+
+    @property
+    def split(self) -> SubjectSplit:
+        if self._split is None:
+            given = self.cohort.subjects, self.split_seed, self.cohort.features.file
+            self._split = (
+                self.sizes.follow(self._target.split, *given) if self._target else self.sizes.draw(*given)
+            )
+        return self._split
+
+    @property
+    def preparation(self) -> Preparation:
+        """The split, encoder and scales: a checkpoint's if one was loaded, else fitted at first use."""
+        if self._preparation is None:
+            fitted = Preparation.fit(self.cohort, self.split, self.components, self.split_seed)
+            self._preparation, self._inputs = fitted
+        return self._preparation
+
+    def use(self, preparation: Preparation, trained_on: Sequence[str] = ()) -> None:
+        """Give a trained network the inputs that it knows, and keep its training subjects out of the test."""
+        self._trained_on = list(trained_on) or self._trained_on
+        if self._preparation is None or self._preparation.identity != preparation.identity:
+            self._preparation, self._split, self._inputs = preparation, preparation.split, None
+
+    def state_dict(self) -> State:
+        return self.preparation.state
+
+    def load_state_dict(self, state_dict: State) -> None:
+        self.use(Preparation.from_state(state_dict))
+
+    def places(self, part: Part) -> list[int]:
+        """Return where in the cohort the subjects of ``part`` are. In another cohort, all are held out."""
+        split = self.preparation.split
+        places = self.cohort.places(getattr(split, part))
+        if part == "held_out" or (part == "test" and not places):
+            known = {*self.cohort.places(split.training), *self.cohort.places(self._trained_on), *places}
+            places += [place for place in range(len(self.cohort.subjects)) if place not in known]
+        if not places:
+            raise InputError(
+                f"{self.cohort.features.file} has none of the checkpoint's {part} subjects. "
+                "Give the files that it was trained on; other subjects can be tested or predicted."
+            )
+        return places
+
+    def arrays(self, part: Part) -> tuple[Singles, Doubles]:
+        """Return the inputs of ``part``, and its outcomes in their own units with NaN where missing."""
+        preparation, cohort = self.preparation, self.cohort
+        if self._inputs is None:
+            check_features(preparation, cohort.features, self.max_absent)
+            self._inputs = preparation.inputs(cohort.features, cohort.rows)
+        places = self.places(part)
+        return self._inputs[places], outcomes_of(preparation, cohort)[places]
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        subjects = self._dataset("fit", self.input_noise * self.preparation.scales.noise)
+        return DataLoader(subjects, batch_size=self.batch_size, sampler=TrainingSampler(subjects))
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return _in_order(self._dataset("val"))
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return _in_order(self._dataset("test"))
+
+    def full_test_dataloader(self) -> DataLoader[Any]:
+        return _in_order(self._dataset("held_out"))
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        """Return every subject of ``features``, in the file's order."""
+        preparation = self.preparation
+        records = read_new_subjects(
+            find_data(self.features, "features"), self.reading, preparation.encoder.names
+        )
+        check_features(preparation, records, self.max_absent)
+        check_subjects(preparation, records, self.max_absent)
+        inputs = preparation.inputs(records, np.arange(len(records.ids)))
+        return _in_order(SubjectDataset(torch.from_numpy(inputs), records.ids))
+
+    def _dataset(self, part: Part, noise: float = 0.0) -> SubjectDataset:
+        inputs, outcomes = self.arrays(part)
+        return SubjectDataset(torch.from_numpy(inputs), torch.from_numpy(outcomes).float(), noise, self.seed)
+
+
+def _in_order(subjects: SubjectDataset) -> DataLoader[Any]:
+    return DataLoader(subjects, batch_size=512, sampler=EvaluationSampler(len(subjects)))

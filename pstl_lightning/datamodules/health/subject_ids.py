@@ -1,0 +1,142 @@
+"""Find each table's subject ids and match them. Nothing is ever joined by position."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pstl_lightning.datamodules.health.tables.cells import examples
+from pstl_lightning.datamodules.health.tables.table import Axis, Records, Table
+from pstl_lightning.errors import InputError
+
+TCGA_PATTERN = r"(TCGA.\w\w.\w{4})(?:.01|$)"
+_PUNCTUATION = re.compile(r"[\W_]")
+_ADDED_OR_LOST = re.compile(r"^x(?=[\d.])")
+
+
+def loose(name: str) -> str:
+    """Return what is left of a name after R (``X9344.1``), Excel (``007``) or a change of case."""
+    key = _ADDED_OR_LOST.sub("", _PUNCTUATION.sub(".", name.casefold()))
+    return key.lstrip("0") or "0" if key.isdigit() else key
+
+
+def match(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
+    """Return each wanted name's place in ``given``: its exact spelling, else its only loose one."""
+    exact = {name: at for at, name in enumerate(given)}
+    found = [exact.get(name) for name in wanted]
+    left = {at: loose(name) for at, name in enumerate(wanted) if found[at] is None}
+    if left:
+        taken = set(found)
+        free = defaultdict(list)
+        for at, name in enumerate(given):
+            if at not in taken:
+                free[loose(name)].append(at)
+        asked = Counter(left.values())
+        for at, key in left.items():
+            if asked[key] == 1 and len(free.get(key, ())) == 1:
+                found[at] = free[key][0]
+    return found
+
+
+@dataclass(frozen=True)
+class IdRules:
+    """What the user said about the ids; see ``HealthDataModule`` for the meanings."""
+
+    id_column: str | None = None
+    id_pattern: str | None = None
+    subjects_in: Literal["rows", "columns"] | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.id_pattern or "")
+        except re.error as error:
+            raise InputError(f"id_pattern is no regular expression ({error}). Correct it.") from error
+
+    def cut(self, name: str) -> str:
+        """Return the part of an id that names the subject, or nothing if the id is to be left out."""
+        if self.id_pattern is None:
+            return name
+        found = re.match(self.id_pattern, name)
+        return (found.group(min(1, found.re.groups)) or "") if found else ""
+
+    def axes(self, table: Table, features: bool) -> list[Axis]:
+        """Return the places in ``table`` that the user's options leave for its ids."""
+        axes = table.axes
+        if self.id_column and (column := match([self.id_column], table.header)[0]) is not None:
+            named = [axis for axis in axes if axis.column == column]
+            if not named and table.values.dtype == object:
+                named = [Axis(list(table.values[:, column]), column, table.header[column])]
+            axes = [replace(axis, chosen=True) for axis in named] or axes
+        if features and self.subjects_in:
+            axes = [axis for axis in axes if (axis.column is None) == (self.subjects_in == "columns")]
+        if not axes:
+            remedy = "Correct subjects_in" if table.axes else "Add one, or name it with id_column"
+            raise InputError(
+                f"{table.file} has no column of subject ids; its header starts {examples(table.header)}. "
+                f"{remedy}."
+            )
+        return axes
+
+    def subjects(self, records: Records) -> dict[str, int]:
+        """Return each subject's row, and refuse a subject that has two."""
+        rows = defaultdict(list)
+        for row, name in enumerate(records.ids):
+            if subject := self.cut(name):
+                rows[subject].append(row)
+        if twice := [found for found in rows.values() if len(found) > 1]:
+            shown = examples(dict.fromkeys(records.ids[row] for found in twice for row in found))
+            raise InputError(
+                f"{records.file} has duplicate ids: {len(twice)} subject(s) occur more than once, "
+                f"such as {shown}. Keep one record per subject."
+            )
+        if not rows:
+            raise InputError(f"id_pattern matches no id in {records.file}, such as {examples(records.ids)}.")
+        return {subject: found[0] for subject, found in rows.items()}
+
+
+def find_axes(features: Table, outcomes: Table, rules: IdRules) -> tuple[Axis, Axis]:
+    """Return the places, one in each table, that share the most ids."""
+    lefts, rights = rules.axes(features, True), rules.axes(outcomes, False)
+    if rules.id_column and not any(axis.chosen for axis in (*lefts, *rights)):
+        raise InputError(f"id_column: neither file has a column {rules.id_column!r}. Correct the name.")
+    keys = {id(axis): {loose(rules.cut(name)) for name in axis.ids} - {""} for axis in (*lefts, *rights)}
+    pairs = [
+        (left, right, shared)
+        for left in lefts
+        for right in rights
+        # Two headers share the names of variables, unless one of them is known to hold subjects.
+        if (shared := keys[id(left)] & keys[id(right)])
+        and not (left.column is None and right.column is None and len(lefts) > 1 and len(shared) < 10)
+        and not (left.numbers_rows(lefts) or right.numbers_rows(rights))
+        and not (left.positional and right.positional)
+        and not (left.may_be_values(right) or right.may_be_values(left))
+    ]
+    if not pairs:
+        raise _nothing_shared(features, lefts[0], outcomes, rights[0], rights[-1])
+    left, right, shared = max(
+        pairs, key=lambda pair: (not (pair[0].counts_rows and pair[1].counts_rows), len(pair[2]))
+    )
+    for other, same, also in pairs:
+        if same is right and (other.column is None) != (left.column is None) and len(also) > len(shared) / 2:
+            raise InputError(
+                f"{features.file}: the orientation is ambiguous, since both its {left} and its {other} "
+                f"hold ids of the outcomes, such as {examples(sorted(also))}. "
+                "Set subjects_in to rows or columns."
+            )
+    return left, right
+
+
+def _nothing_shared(features: Table, left: Axis, outcomes: Table, right: Axis, other: Axis) -> InputError:
+    shown = f"{right} has {examples(right.ids)}"
+    if other.column is None and other is not right:
+        shown += f"; its header has {examples(other.ids)}"
+    remedy = "Give both files the same ids, name their column with id_column, or cut them with id_pattern"
+    if left.counts_rows and right.counts_rows:
+        remedy = "Row numbers are no ids. If these are ids, call their column sample_id"
+    elif any(name.startswith("TCGA") for name in left.ids[:5]):
+        remedy = f"For TCGA's primary tumours, set id_pattern: '{TCGA_PATTERN}'"
+    return InputError(
+        f"{features.file} and {outcomes.file} share no subject ids. The first's {left} has "
+        f"{examples(left.ids)}; the second's {shown}. {remedy}."
+    )

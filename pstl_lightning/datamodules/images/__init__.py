@@ -1,0 +1,1 @@
+"""Image data: the sets, their files, splits and augmentation."""

@@ -1,0 +1,165 @@
+"""Images in ``.npz`` files."""
+
+import zipfile
+import zlib
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pstl_lightning.datamodules.images.datamodule import ImageDataModule
+from pstl_lightning.datamodules.images.pixels import remove_alpha, to_uint8, value_range
+from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet, Indices
+from pstl_lightning.errors import InputError
+from pstl_lightning.files import find_data
+
+MAX_BYTES = 8 * 2**30
+KEYS = ("images", "labels", "classes")
+
+
+class ArrayDataModule(ImageDataModule):
+    """Images from ``.npz`` files with the keys ``images``, ``labels`` and, to name the labels, ``classes``.
+
+    Args:
+        train: File of training images. A relative path may also lie under ``PSTL_DATA``.
+        test: File of test images. Without it, the images that training leaves over are held out.
+        predict: File of images for ``predict``; it needs no labels. Default: the held-out images.
+    """
+
+    def __init__(
+        self,
+        train: str | Path | None = None,
+        test: str | Path | None = None,
+        predict: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.train_file, self.test_file, self.predict_file = train, test, predict
+
+    def read(self) -> tuple[ImageSet, ImageSet | None]:
+        if self.train_file is None:
+            raise InputError("ArrayDataModule needs train: an .npz file with images and labels.")
+        test = None if self.test_file is None else find_data(self.test_file, "test")
+        return read_npz_pair(find_data(self.train_file, "train"), test)
+
+    def read_unlabelled(self) -> ImageSet | None:
+        if self.predict_file is None:
+            return None
+        path = find_data(self.predict_file, "predict")
+        return ImageSet.unlabelled(str(path), _open(path)[0])
+
+
+def read_npz_pair(train: Path, test: Path | None) -> tuple[ImageSet, ImageSet | None]:
+    """Read both files. If only one names its classes, the names hold for the other too."""
+    files = [(path, *_open(path)) for path in (train, test) if path is not None]
+    names = next((arrays["classes"] for _, _, arrays in files if "classes" in arrays), None)
+    sets = []
+    for path, pictures, arrays in files:
+        if "labels" not in arrays:
+            raise InputError(f"{path} has no array 'labels'. Save one label per image under that key.")
+        labels, classes = _labels(path, arrays["labels"], arrays.get("classes", names), len(pictures.pixels))
+        sets.append(ImageSet(str(path), pictures, labels, classes))
+    return sets[0], None if test is None else sets[1]
+
+
+def _open(path: Path) -> tuple[ArrayPictures, dict[str, NDArray[Any]]]:
+    status = path.stat()
+    return _load(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=4)  # Every stage builds its DataModules anew.
+def _load(path: Path, version: object) -> tuple[ArrayPictures, dict[str, NDArray[Any]]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > MAX_BYTES:
+            raise InputError(
+                f"{path} unpacks to {size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30}. Save "
+                "fewer or smaller images, or use ImageFolderDataModule."
+            )
+        with np.load(path, allow_pickle=False) as file:
+            if "images" not in file:
+                raise InputError(
+                    f"{path} has no array 'images', only {', '.join(file) or 'nothing'}. Save it with "
+                    "numpy.savez(path, images=..., labels=..., classes=...)."
+                )
+            arrays = {key: file[key] for key in KEYS if key in file}
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, which are not loaded because they can run code. Save names "
+                "with .astype(str), and images as one array of one size."
+            ) from error
+        raise InputError(
+            f"{path} is not a readable .npz file ({error}). Save it with numpy.savez."
+        ) from error
+    return ArrayPictures(_pixels(path, arrays.pop("images")), path.name), arrays
+
+
+def _pixels(path: Path, images: NDArray[Any]) -> NDArray[np.uint8]:
+    shape = images.shape
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and shape[1] <= 4 < shape[3]:
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or images.shape[3] > 4 or not images.size or images.dtype.kind not in "buif":
+        raise InputError(
+            f"{path}: images has shape {shape} and type {images.dtype}. Save numbers of shape (images, "
+            "height, width), with 1 to 4 channels as a second or last axis if there are any."
+        )
+    try:
+        black, white = value_range(images)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}. Save the images as uint8, or as floats in 0..1.") from error
+    if images.dtype == np.uint8 and white > 1:
+        white = 255
+    pixels = np.concatenate([to_uint8(images[i : i + 256], black, white) for i in range(0, len(images), 256)])
+    return np.stack([remove_alpha(image) for image in pixels]) if pixels.shape[3] in (2, 4) else pixels
+
+
+def _labels(
+    path: Path, labels: NDArray[Any], names: NDArray[Any] | None, count: int
+) -> tuple[Indices, tuple[str, ...]]:
+    if labels.ndim == 2 and labels.size == count:
+        labels = labels.ravel()
+    elif labels.ndim == 2 and labels.dtype.kind in "buif" and _one_hot(labels):
+        labels = labels.argmax(1)
+    if labels.shape != (count,):
+        raise InputError(f"{path}: labels has shape {labels.shape} for {count} images. Save one label each.")
+    classes = None if names is None else tuple(_text(names.ravel()))
+    if classes is not None and len(set(classes)) < len(classes):
+        twice = next(name for name in classes if classes.count(name) > 1)
+        raise InputError(f"{path}: classes names {twice!r} twice. Give each class its own name.")
+
+    if labels.dtype.kind in "US":
+        texts = _text(labels)
+        classes = classes or tuple(sorted(set(texts)))
+        index = {name: label for label, name in enumerate(classes)}
+        if unknown := set(texts) - set(index):
+            raise InputError(f"{path}: the label {min(unknown)!r} is not in classes. Add or correct it.")
+        return np.array([index[text] for text in texts], dtype=np.int64), classes
+    if labels.dtype.kind not in "buif" or not (np.isfinite(labels) & (labels == np.floor(labels))).all():
+        raise InputError(f"{path}: some labels are missing or fractional. Save whole numbers or names.")
+    values, inverse = np.unique(labels.astype(np.int64), return_inverse=True)
+    if classes is None:
+        return inverse, tuple(map(str, values))
+    if values[0] >= 0 and values[-1] < len(classes):
+        return values[inverse], classes
+    if set(map(str, values)) <= set(classes):  # classes lists the labels' own values.
+        return np.array([classes.index(str(value)) for value in values], dtype=np.int64)[inverse], classes
+    raise InputError(
+        f"{path}: labels run from {values[0]} to {values[-1]}, but classes has {len(classes)} names. "
+        f"Number the labels from 0 to {len(classes) - 1}."
+    )
+
+
+def _one_hot(labels: NDArray[Any]) -> bool:
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
+
+
+def _text(values: NDArray[Any]) -> list[str]:
+    return [(v.decode(errors="replace") if isinstance(v, bytes) else str(v)).strip() for v in values.tolist()]

@@ -1,0 +1,214 @@
+"""What every image DataModule shares: the split, its state and the loaders."""
+
+import hashlib
+import logging
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from pstl_lightning.datamodules.images.augmentation import Augmentation
+from pstl_lightning.datamodules.images.dataset import ImageDataset, Sample
+from pstl_lightning.datamodules.images.sets import ImageSet, Indices, share_classes
+from pstl_lightning.datamodules.images.splits import Split, SplitPlan, distinct
+from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
+from pstl_lightning.errors import InputError
+from pstl_lightning.loop import coming_epoch
+from pstl_lightning.networks.preprocessing import Preprocessing
+from pstl_lightning.seeding import run_seed
+
+log = logging.getLogger(__name__)
+
+LABELLED = ("train", "val")
+EVALUATION_PIXELS = 2**17
+
+
+class ImageDataModule(LightningDataModule, ABC):
+    """Serve ``(images, labels)`` from a seeded, stratified split. A subclass implements ``read``.
+
+    Args:
+        split: ``limited`` takes 400 images to train and 40 to test; ``enough`` takes them all.
+        train_size: Number of labelled images, validation included, in place of the split's own.
+        test_size: Number of test images in place of the split's own. ``test_full`` always uses them all.
+        val_split: Share, or number, of the labelled images kept for validation.
+        batch_size: Images in a training batch. Default: 32, or 128 when training on over 5,000.
+        num_workers: Processes that prepare batches. They do not change any result.
+        augment: Strength of the random rotation, shear, scaling and shift, up to 3; 0 or false turns it off.
+        flip: Also mirror training images. Set it for photographs, never for digits or text. Default: only
+            for CIFAR-10 and STL-10.
+    """
+
+    photographs = False
+
+    def __init__(
+        self,
+        split: Literal["limited", "enough"] = "limited",
+        train_size: int | None = None,
+        test_size: int | None = None,
+        val_split: int | float = 0.1,
+        batch_size: int | None = None,
+        num_workers: int = 0,
+        augment: bool | float = 1.0,
+        flip: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"batch_size: give 1 or more, not {batch_size}.")
+        if num_workers < 0:
+            raise InputError(f"num_workers: give 0 or more, not {num_workers}.")
+        if not 0 <= augment <= 3:
+            raise InputError(f"augment: give a strength from 0 to 3, not {augment}.")
+        self.plan = SplitPlan(split, train_size, test_size, val_split)
+        self.batch_size, self.num_workers = batch_size, num_workers
+        flip = self.photographs and bool(augment) if flip is None else flip
+        self.augmentation = Augmentation(float(augment), flip) if augment or flip else None
+        self.preprocessing = Preprocessing()
+        self.seed = run_seed()
+        self._target: ImageDataModule | None = None
+        self._saved: dict[str, Any] = {}
+        self._seen: Indices = np.empty(0, np.int64)
+
+    @abstractmethod
+    def read(self) -> tuple[ImageSet, ImageSet | None]:
+        """Return the training images, and the test images if they are a set of their own."""
+
+    def read_unlabelled(self) -> ImageSet | None:
+        """Return the images for ``predict``, or None for the held-out ones."""
+        return None
+
+    def pair_with(self, source: LightningDataModule) -> None:
+        """Keep every picture that this target validates or tests on out of the source's training."""
+        if isinstance(source, ImageDataModule) and source is not self:
+            source._target = self
+            vars(source).pop("indices", None)
+
+    def prepare_data(self) -> None:
+        if self._target is not None:
+            self._target.prepare_data()
+
+    def setup(self, stage: str | None = None) -> None:
+        if stage != "predict" or self._unlabelled is None:
+            _ = self.indices
+
+    @property
+    def classes(self) -> list[str]:
+        """Class names, in the order of the labels."""
+        return list(self._sets[0].classes)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @cached_property
+    def indices(self) -> Split:
+        """The split: a loaded checkpoint's if it was made on the same images, else drawn from the seed."""
+        if self._saved.get("fingerprint") == self._fingerprint:
+            return self._unseen(Split(*(self._saved[part].long().numpy() for part in Split._fields)))
+        pool, test = self._sets
+        barred = [np.empty(0, np.int64) if test is None else test.pictures.digests]
+        if self._target is not None:
+            barred.append(self._target.digests("val", "full_test"))
+        usable = distinct(pool.pictures.digests, np.concatenate(barred))
+        split = self.plan.draw(pool, test, usable, self.seed)
+        if len(usable) < len(pool):
+            log.warning(f"{pool.origin}: left out {len(pool) - len(usable)} repeated or held-out images.")
+        if self._saved:
+            # The images have changed since the checkpoint. Those that remain keep their roles.
+            roles = [self._saved[f"{part}_digests"].numpy() for part in LABELLED]
+            train, val = (np.flatnonzero(np.isin(pool.pictures.digests, role)) for role in roles)
+            if len(train) and len(val):
+                split = split._replace(train=train, val=val, full_test=split.full_test if test else usable)
+        return self._unseen(split)
+
+    def digests(self, *parts: str) -> Indices:
+        """Return the hashes of the pictures in these parts of the split."""
+        sets = {"train": self._sets[0], "val": self._sets[0], "full_test": self._tested}
+        return np.concatenate([sets[part].pictures.digests[getattr(self.indices, part)] for part in parts])
+
+    def never_test_on(self, digests: Indices) -> None:
+        """Drop from the test sets the pictures that a network has already learnt from."""
+        self._seen = np.union1d(self._seen, digests)
+        if "indices" in vars(self):
+            self.indices = self._unseen(self.indices)
+
+    def _unseen(self, split: Split) -> Split:
+        fresh, origin = ~np.isin(self._tested.pictures.digests, self._seen), self._tested.origin
+        test, full_test = (part[fresh[part]] for part in (split.test, split.full_test))
+        if (len(test), len(full_test)) == (len(split.test), len(split.full_test)):
+            return split
+        if not len(full_test):
+            raise InputError(f"{origin}: the weights were trained on every test image. Give other images.")
+        log.warning(f"{origin}: testing on the {len(full_test)} images that the weights were not trained on.")
+        return split._replace(test=test if len(test) else full_test, full_test=full_test)
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {part: torch.from_numpy(indices).int() for part, indices in self.indices._asdict().items()}
+        seen = {f"{part}_digests": torch.from_numpy(self.digests(part)) for part in LABELLED}
+        return {"seed": self.seed, "fingerprint": self._fingerprint, **parts, **seen}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = {key: it.cpu() if torch.is_tensor(it) else it for key, it in state_dict.items()}
+        self.seed = state_dict["seed"]
+        vars(self).pop("indices", None)
+        self.never_test_on(np.concatenate([self._saved[f"{part}_digests"].numpy() for part in LABELLED]))
+
+    def train_dataloader(self) -> DataLoader[Sample]:
+        images = ImageDataset(
+            self._sets[0], self.indices.train, self.preprocessing, self.augmentation, self.seed
+        )
+        sampler = TrainingSampler(images)
+        if self.trainer is not None:
+            # After a resume, Lightning starts the workers before it tells the sampler the epoch.
+            sampler.set_epoch(coming_epoch(self.trainer))
+        batch_size = self.batch_size or (32 if len(images) <= 5000 else 128)
+        # BatchNorm cannot train on a last batch of one image.
+        lone = len(sampler) > batch_size and len(sampler) % batch_size == 1
+        return DataLoader(
+            images, batch_size=batch_size, sampler=sampler, num_workers=self.num_workers, drop_last=lone
+        )
+
+    def val_dataloader(self) -> DataLoader[Sample]:
+        return self._evaluation_loader(self._sets[0], self.indices.val)
+
+    def test_dataloader(self) -> DataLoader[Sample]:
+        return self._evaluation_loader(self._tested, self.indices.test)
+
+    def full_test_dataloader(self) -> DataLoader[Sample]:
+        """Return all held-out images: forty cannot separate two methods."""
+        return self._evaluation_loader(self._tested, self.indices.full_test)
+
+    def predict_dataloader(self) -> DataLoader[Sample]:
+        """Return ``(images, names)`` of the unlabelled images, or else of all held-out ones."""
+        if self._unlabelled is None:
+            return self._evaluation_loader(self._tested, self.indices.full_test, named=True)
+        return self._evaluation_loader(self._unlabelled, np.arange(len(self._unlabelled)), named=True)
+
+    def _evaluation_loader(
+        self, images: ImageSet, indices: Indices, named: bool = False
+    ) -> DataLoader[Sample]:
+        dataset = ImageDataset(images, indices, self.preprocessing, named=named)
+        batch_size = max(self.batch_size or 32, EVALUATION_PIXELS // self.preprocessing.size**2)
+        sampler = EvaluationSampler(len(dataset))
+        return DataLoader(dataset, batch_size=batch_size, sampler=sampler, num_workers=self.num_workers)
+
+    @cached_property
+    def _sets(self) -> tuple[ImageSet, ImageSet | None]:
+        train, test = self.read()
+        return (train, None) if test is None else share_classes(train, test)
+
+    @cached_property
+    def _unlabelled(self) -> ImageSet | None:
+        return self.read_unlabelled()
+
+    @property
+    def _tested(self) -> ImageSet:
+        return self._sets[1] or self._sets[0]
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        parts = [part for images in self._sets if images for part in (images.pictures.digests, images.labels)]
+        return hashlib.sha256(np.concatenate(parts).data).hexdigest()

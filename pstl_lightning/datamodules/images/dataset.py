@@ -1,0 +1,60 @@
+"""One part of a split as a torch data set, resized and augmented a batch at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from pstl_lightning.datamodules.images.augmentation import DRAWS, Augmentation
+from pstl_lightning.datamodules.images.sets import ImageSet, Indices
+from pstl_lightning.networks.preprocessing import Preprocessing
+from pstl_lightning.seeding import derive_seed
+
+Sample = tuple[Tensor, Tensor | str]
+
+
+class ImageDataset(Dataset[Sample]):
+    """Yield ``(image, label)``, or ``(image, name)`` if ``named``; images are (3, size, size) in 0..1.
+
+    A sample depends only on the seed, its index and the copy chosen with ``set_epoch``: not on its batch,
+    worker or rank.
+    """
+
+    def __init__(
+        self,
+        images: ImageSet,
+        indices: Indices,
+        preprocessing: Preprocessing,
+        augmentation: Augmentation | None = None,
+        seed: int = 0,
+        named: bool = False,
+    ) -> None:
+        self.images, self.indices, self.preprocessing = images, indices, preprocessing
+        self.augmentation, self.seed, self.named = augmentation, seed, named
+        self.classes = list(images.classes)
+        self._draws: Tensor | None = None
+
+    def set_epoch(self, copy: int) -> None:
+        """Choose the augmented copy. Copy 0 is the data as it is."""
+        self._draws = None
+        if copy and self.augmentation is not None:
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, "augment", copy))
+            self._draws = 2 * torch.rand(len(self), DRAWS, generator=generator) - 1
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Sample]:
+        positions = [int(position) for position in positions]
+        chosen = self.indices[positions]
+        pixels = self.images.pictures.read(chosen, self.preprocessing).contiguous() / 255
+        if self.augmentation is not None and self._draws is not None:
+            pixels = self.augmentation(pixels, self._draws[positions])
+        pixels = pixels.expand(-1, 3, -1, -1)
+        if self.named:
+            return list(zip(pixels, map(self.images.pictures.name, chosen), strict=True))
+        return list(zip(pixels, torch.from_numpy(self.images.labels[chosen]), strict=True))

@@ -1,0 +1,160 @@
+"""MNIST, USPS, CIFAR-10 and STL-10: read from the data root, or downloaded through torchvision."""
+
+import logging
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from platformdirs import user_cache_path
+from torchvision import datasets
+
+from pstl_lightning.datamodules.images.arrays import read_npz_pair
+from pstl_lightning.datamodules.images.datamodule import ImageDataModule
+from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
+from pstl_lightning.errors import InputError
+from pstl_lightning.files import data_root
+
+log = logging.getLogger(__name__)
+
+DIGITS = tuple("0123456789")
+
+
+class PublicDataModule(ImageDataModule):
+    """A data set that torchvision can download.
+
+    Args:
+        data_dir: Folder that holds the data set, or will. Default: ``images`` under ``PSTL_DATA``. If it is
+            read-only and lacks the data, the download goes to the user's cache folder.
+    """
+
+    title: ClassVar[str]
+    files: ClassVar[tuple[str, ...]]  # What torchvision unpacks.
+    arrays: ClassVar[tuple[str, ...]] = ()  # Training and test .npz files that may stand in for them.
+
+    def __init__(self, data_dir: str | Path | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.data_dir = data_root() / "images" if data_dir is None else Path(data_dir).expanduser()
+
+    @classmethod
+    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
+        """Return torchvision's images, channels last or absent, their labels and the class names."""
+        raise NotImplementedError
+
+    def prepare_data(self) -> None:
+        super().prepare_data()
+        root = self._root()
+        if self._holds(root):
+            return
+        try:
+            for train in (True, False):
+                self.load(root, train, download=True)
+        except Exception as error:  # torchvision passes on whatever urllib, tarfile or its checks raise.
+            reason = str(error).strip().rpartition("\n")[2][:200]
+            raise InputError(
+                f"{self.title} is not in {self.data_dir} and its download failed ({reason}). Check the "
+                "connection, or point PSTL_DATA or data_dir at a copy."
+            ) from error
+
+    def read(self) -> tuple[ImageSet, ImageSet | None]:
+        self.prepare_data()
+        root = self._root()
+        if not _all_exist(root, self.files):
+            train, test = read_npz_pair(root / self.arrays[0], root / self.arrays[1])
+            log.info(f"{train.origin} ({len(train):,} images) stands in for the official {self.title}.")
+            return train, test
+        versions = tuple((root / name).stat().st_ctime_ns for name in self.files)
+        return _read_official(type(self), root, versions)
+
+    def _holds(self, root: Path) -> bool:
+        return _all_exist(root, self.files) or _all_exist(root, self.arrays)
+
+    def _root(self) -> Path:
+        folder = self.data_dir.absolute()
+        nearest = next(place for place in (folder, *folder.parents) if place.exists())
+        if self._holds(self.data_dir) or os.access(nearest, os.W_OK):
+            return self.data_dir
+        return user_cache_path("pstl_lightning") / "images"
+
+
+def _all_exist(root: Path, names: tuple[str, ...]) -> bool:
+    return bool(names) and all((root / name).exists() for name in names)
+
+
+@lru_cache(maxsize=2)  # Every stage builds its DataModules anew.
+def _read_official(kind: type[PublicDataModule], root: Path, version: object) -> tuple[ImageSet, ImageSet]:
+    def read(train: bool) -> ImageSet:
+        images, labels, classes = kind.load(root, train, download=False)
+        pixels, labels = np.asarray(images), np.asarray(labels, dtype=np.int64)
+        if len(pixels) != len(labels) or labels.min() < 0 or labels.max() >= len(classes):
+            raise ValueError("the labels do not fit the images")
+        origin = f"{kind.title} {'train' if train else 'test'}"
+        pictures = ArrayPictures(pixels[..., None] if pixels.ndim == 3 else pixels, origin)
+        return ImageSet(origin, pictures, labels, classes)
+
+    try:
+        return read(train=True), read(train=False)
+    except Exception as error:  # A damaged file fails anywhere in torchvision's parsers.
+        places = ", ".join(sorted({str(root / Path(name).parts[0]) for name in kind.files}))
+        raise InputError(
+            f"{kind.title} is damaged ({str(error)[:200] or type(error).__name__}). Delete {places} to "
+            "download it again."
+        ) from error
+
+
+class MNISTDataModule(PublicDataModule):
+    """MNIST (LeCun, Cortes and Burges): handwritten digits of 28x28."""
+
+    title = "MNIST"
+    files = tuple(
+        f"MNIST/raw/{part}-{kind}-ubyte"
+        for part in ("train", "t10k")
+        for kind in ("images-idx3", "labels-idx1")
+    )
+
+    @classmethod
+    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
+        data = datasets.MNIST(root, train, download=download)
+        return data.data.numpy(), data.targets.numpy(), DIGITS
+
+
+class USPSDataModule(PublicDataModule):
+    """USPS (Hull, 1994): digits of 16x16 scanned from envelopes."""
+
+    title = "USPS"
+    files = ("usps.bz2", "usps.t.bz2")
+
+    @classmethod
+    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
+        data = datasets.USPS(root, train, download=download)
+        return data.data, data.targets, DIGITS
+
+
+class CIFAR10DataModule(PublicDataModule):
+    """CIFAR-10 (Krizhevsky, 2009): photographs of 32x32."""
+
+    title = "CIFAR-10"
+    files = ("cifar-10-batches-py/data_batch_5", "cifar-10-batches-py/test_batch")
+    arrays = ("cifar10-train.npz", "cifar10-test.npz")
+    photographs = True
+
+    @classmethod
+    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
+        # These files are pickles, which torchvision opens only if they have the published checksums.
+        data = datasets.CIFAR10(root, train, download=download)
+        return data.data, data.targets, tuple(data.classes)
+
+
+class STL10DataModule(PublicDataModule):
+    """The labelled part of STL-10 (Coates, Lee and Ng, 2011): photographs of 96x96."""
+
+    title = "STL-10"
+    files = ("stl10_binary/train_X.bin", "stl10_binary/test_X.bin")
+    arrays = ("stl10-train.npz", "stl10-test.npz")
+    photographs = True
+
+    @classmethod
+    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
+        data = datasets.STL10(root, "train" if train else "test", download=download)
+        return data.data.transpose(0, 2, 3, 1), data.labels, tuple(data.classes)

@@ -1,0 +1,282 @@
+"""The LightningModule of the image domain."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from pstl_lightning.datamodules.images.datamodule import LABELLED, ImageDataModule
+from pstl_lightning.datamodules.images.dataset import ImageDataset
+from pstl_lightning.errors import InputError
+from pstl_lightning.loop import training_loader
+from pstl_lightning.modules.image_classifier.linear_probe import probe
+from pstl_lightning.modules.image_classifier.metrics import Scorecard, draw_confusion
+from pstl_lightning.modules.image_classifier.network import ImageNetworkModule
+from pstl_lightning.modules.image_classifier.weights import seeded
+from pstl_lightning.networks.heads import has_batch_norm, output_tensors
+
+LEARNING_RATES = (3e-4, 1e-3, 3e-3)
+BATCH_NORM_RATES, LAYER_NORM_RATES = (7e-4, 2e-3), (2e-5, 1e-4)
+"""For pretrained weights. BatchNorm undoes a filter's scale, so those networks want far larger steps."""
+CYCLE_EPOCHS, CYCLE_IMAGES, CYCLE_WARM_UP, WEIGHT_DECAY = 30, 360, 0.25, 0.01
+PATIENCE = 20
+WARM_UP_STEPS, DECAY_FROM_EPOCH = 36, 3
+IMAGES_PER_STAGE = 220_000
+MIN_EPOCHS, MAX_EPOCHS = 4, 200
+
+
+class ImageClassifier(ImageNetworkModule):
+    """Classify ``(images, labels)`` batches, with images in 0..1. The classes come from the data.
+
+    Args:
+        backbone: ``cifarnet``, ``stochasticnet``, ``timm/NAME`` or ``torchvision/NAME``.
+        pretrained: Start from the library's published weights. Default: true for timm and torchvision.
+        image_size: Height and width that the network reads. Default: its own, with its own cropping.
+        learning_rates: Peak rates to try on the target; the one that validates best is kept. Default: 3e-4,
+            1e-3 and 3e-3. For pretrained weights, 7e-4 and 2e-3 with BatchNorm, or else 2e-5 and 1e-4.
+        learning_rate: The rate for the source and in your own Trainer. Default: the middle one of
+            ``learning_rates``. Given alone, it is also the only rate tried on the target.
+        transfer: ``all`` adapts every layer. ``convolutions`` freezes the source's convolutions, and
+            ``finetune`` then trains newly drawn dense layers on them.
+        classes: Class names or their number, to build the network at once instead of from the data.
+    """
+
+    metric, mode = "accuracy", "max"
+    monitor, monitor_mode = "val_score", "max"
+
+    def __init__(
+        self,
+        backbone: str = "cifarnet",
+        pretrained: bool | None = None,
+        image_size: int | None = None,
+        learning_rates: list[float] | None = None,
+        learning_rate: float | None = None,
+        transfer: Literal["all", "convolutions"] = "all",
+        classes: int | list[str] | None = None,
+    ) -> None:
+        super().__init__(backbone, pretrained, image_size)
+        self.save_hyperparameters(ignore="classes")
+        given = [*(learning_rates or []), *([] if learning_rate is None else [learning_rate])]
+        if learning_rates == [] or not all(0 < rate < math.inf for rate in given):
+            raise InputError(f"learning_rate and learning_rates take positive numbers, not {given}.")
+        if transfer not in ("all", "convolutions"):
+            raise InputError(f"transfer: choose all or convolutions, not {transfer!r}.")
+        self.transfer = transfer
+        self._chosen_rates = tuple(learning_rates or given)
+        self.learning_rates = self._chosen_rates or LEARNING_RATES
+        self._one_cycle = self.pretrained
+        if self.pretrained and not self._chosen_rates:
+            self.learning_rates = BATCH_NORM_RATES if has_batch_norm(self.backbone) else LAYER_NORM_RATES
+        self.learning_rate = learning_rate or sorted(self.learning_rates)[len(self.learning_rates) // 2]
+        self._train_images = 1
+        self._built_while_scoring = False
+        self._scorecards: list[Scorecard] = []
+        self._loaders: list[Any] = []
+        if classes:
+            self.set_classes([str(n) for n in range(classes)] if isinstance(classes, int) else classes)
+
+    def adapt_to(self, datamodule: LightningDataModule) -> None:
+        """Give the network this data's classes, and the data this network's image size."""
+        self._share(datamodule)
+        loader = datamodule.train_dataloader()
+        self.set_classes(_classes_of(loader))
+        self._train_images = len(loader.dataset)
+
+    def attach_to(self, datamodule: LightningDataModule) -> None:
+        """Get ready to be scored on this data. Outputs that have names stay as they are."""
+        if self.classes and self._named:
+            self._share(datamodule)
+        else:
+            self.adapt_to(datamodule)
+
+    def begin_stage(self, stage: str, method: str) -> None:
+        if method == "scratch":
+            if self.pretrained:
+                self.draw_network(self.classes)
+                self.learning_rates, self._one_cycle = self._chosen_rates or LEARNING_RATES, False
+        elif stage != "source" and self.transfer == "convolutions":
+            self.network.requires_grad_(False)
+            with seeded("dense layers"):
+                for layer in self.network.modules():
+                    if isinstance(layer, nn.Linear):
+                        layer.requires_grad_(True)
+                        if method == "finetune":
+                            layer.reset_parameters()
+
+    def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
+        if self._one_cycle:
+            epochs = round(CYCLE_EPOCHS * math.sqrt(CYCLE_IMAGES / self._train_images))
+            return {
+                "max_epochs": min(max(epochs, MIN_EPOCHS), MAX_EPOCHS),
+                "patience": None,
+                "keep_last": True,
+            }
+        epochs = min(max(IMAGES_PER_STAGE // self._train_images, MIN_EPOCHS), MAX_EPOCHS)
+        return {"max_epochs": epochs, "patience": PATIENCE}
+
+    def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:
+        """Return each image's cross-entropy."""
+        return F.cross_entropy(self(batch[0]), batch[1], reduction="none")
+
+    def fit_probe(self, datamodule: LightningDataModule) -> None:
+        """Fit the output layer alone, by cross-validated logistic regression on augmented copies."""
+        head = self.network.get_submodule(output_tensors(self.backbone)[0].rpartition(".")[0])
+        probe(self, head, datamodule.train_dataloader())
+        self._learn_from(datamodule)
+
+    def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
+        """Draw the confusion matrix of all held-out images, from the last test if it was on them."""
+        loader = getattr(datamodule, "full_test_dataloader", datamodule.test_dataloader)()
+        just_tested = zip(self._loaders, self._scorecards, strict=True)
+        card = next((card for other, card in just_tested if _same_images(loader, other, card)), None)
+        if card is None:
+            card = self._scorecard(loader, confusion=True)
+            was_training = self.training
+            with torch.no_grad():
+                for images, labels in loader:
+                    card.update(self.eval()(images.to(self.device)), labels.to(self.device))
+            self.train(was_training)
+        draw_confusion(card.confusion().numpy(), card.names, folder / "confusion.png")
+        return {}
+
+    def setup(self, stage: str) -> None:
+        datamodule = self._datamodule()
+        self._share(datamodule)
+        if stage != "fit":
+            return
+        if isinstance(datamodule, ImageDataModule):
+            self.set_classes(datamodule.classes)
+        elif not self.classes:
+            self.set_classes(_classes_of(training_loader(self.trainer)))
+
+    def teardown(self, stage: str) -> None:
+        # Lightning takes out of eval mode only the layers that existed when it began to score.
+        if self._built_while_scoring:
+            self._built_while_scoring = False
+            self.train(self.training)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._share(self._datamodule())
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
+        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(
+            trained, self.learning_rate, weight_decay=WEIGHT_DECAY * self._one_cycle, fused=fused
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step + 1))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _rate_factor(self, step: int) -> float:
+        """Warm up, then decay: to zero for pretrained weights, and otherwise by the square root of time."""
+        if self._one_cycle and 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+            done = min(step / (steps + 1), 1.0)
+            cooled = (done - CYCLE_WARM_UP) / (1 - CYCLE_WARM_UP)
+            return done / CYCLE_WARM_UP if cooled < 0 else (1 + math.cos(math.pi * cooled)) / 2
+        decay_from = (
+            DECAY_FROM_EPOCH * self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
+        )
+        return min(step / min(WARM_UP_STEPS, max(decay_from, 1)), 1.0, math.sqrt(decay_from / step))
+
+    def on_train_start(self) -> None:
+        self._learn_from(self._datamodule())
+        dataset = getattr(self.trainer.train_dataloader, "dataset", None)
+        if isinstance(dataset, ImageDataset) and dataset.classes != self.classes:
+            raise InputError("The network has other classes than the data. Call adapt_to(datamodule) first.")
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        loss = self.search_fitness(batch).mean()
+        self.log("train_loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch[1]))
+        return loss
+
+    def on_validation_start(self) -> None:
+        self._begin_scoring(self.trainer.val_dataloaders, confusion=False)
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._scorecards[dataloader_idx].update(self(batch[0]), batch[1])
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_start(self) -> None:
+        self._begin_scoring(self.trainer.test_dataloaders, confusion=True)
+
+    def test_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._scorecards[dataloader_idx].update(self(batch[0]), batch[1])
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[Any]]:
+        """Return the columns ``class`` and ``probability``, after ``file`` if the batch names its images."""
+        images, *rest = [batch] if isinstance(batch, Tensor) else batch
+        probability, best = self(images).float().softmax(1).max(1)
+        files = {"file": list(rest[0])} if rest and isinstance(rest[0][0], str) else {}
+        rounded = [round(value, 6) for value in probability.tolist()]
+        return {**files, "class": [self.classes[index] for index in best.tolist()], "probability": rounded}
+
+    def _begin_scoring(self, loaders: Any, confusion: bool) -> None:
+        self._loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+        if not self.classes:
+            self.set_classes(_classes_of(self._loaders[0]))
+            self._built_while_scoring = True
+        self._scorecards = [self._scorecard(loader, confusion) for loader in self._loaders]
+
+    def _scorecard(self, loader: Any, confusion: bool) -> Scorecard:
+        dataset = getattr(loader, "dataset", None)
+        classes = dataset.classes if isinstance(dataset, ImageDataset) else self.classes
+        return Scorecard(self.classes, classes, self.device, confusion)
+
+    def _log_scores(self, prefix: str) -> None:
+        for index, (loader, card) in enumerate(zip(self._loaders, self._scorecards, strict=True)):
+            suffix = f"/dataloader_idx_{index}" if len(self._loaders) > 1 else ""
+            # Our loaders give all ranks the same score, which max keeps exact; other loaders are sharded.
+            reduce = "max" if isinstance(getattr(loader, "dataset", None), ImageDataset) else "mean"
+            for name, value in card.scores().items():
+                shown = name == self.metric
+                self.log(f"{prefix}_{name}{suffix}", value, prog_bar=shown, sync_dist=True, reduce_fx=reduce)
+
+    def _datamodule(self) -> LightningDataModule | None:
+        try:
+            return getattr(self.trainer, "datamodule", None)
+        except RuntimeError:  # No Trainer is attached.
+            return None
+
+    def _share(self, datamodule: LightningDataModule | None) -> None:
+        if isinstance(datamodule, ImageDataModule):
+            datamodule.preprocessing = self.preprocessing
+            datamodule.never_test_on(self.trained_on)
+
+    def _learn_from(self, datamodule: LightningDataModule | None) -> None:
+        if isinstance(datamodule, ImageDataModule):
+            self.trained_on = np.union1d(self.trained_on, datamodule.digests(*LABELLED))
+        self._loaders, self._scorecards = [], []
+
+
+def _classes_of(loader: Any) -> list[str]:
+    """Return the data set's class names, or else number the labels that the loader yields."""
+    names = getattr(getattr(loader, "dataset", None), "classes", None)
+    if names is None:
+        names = range(1 + max(int(batch[1].max()) for batch in loader))
+    return [str(name) for name in names]
+
+
+def _same_images(loader: DataLoader[Any], other: Any, card: Scorecard) -> bool:
+    ours, theirs = loader.dataset, getattr(other, "dataset", None)
+    return (
+        isinstance(ours, ImageDataset)
+        and isinstance(theirs, ImageDataset)
+        and ours.images is theirs.images
+        and ours.indices is theirs.indices
+        and card.images == len(ours)
+    )

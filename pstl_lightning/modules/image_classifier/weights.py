@@ -1,0 +1,85 @@
+"""Build an image network from weights that come from outside: a hub or a weights file."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pstl_lightning.datamodules.images.sets import Indices
+from pstl_lightning.errors import InputError
+from pstl_lightning.networks.backbones import Backbone, OwnBackbone, imagenet_classes
+from pstl_lightning.networks.heads import output_tensors
+from pstl_lightning.seeding import derive_seed, run_seed
+
+WRAPPERS = ("module.", "_orig_mod.", "model.", "network.", "backbone.", "net.")
+# Tensors that published files have or lack without changing the network's output.
+OPTIONAL = ("num_batches_tracked", "AuxLogits.", "aux1.", "aux2.")
+
+
+@contextmanager
+def seeded(purpose: str) -> Iterator[None]:
+    """Draw weights from the run's seed alone, leaving the global generator as it was."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        torch.default_generator.manual_seed(derive_seed(run_seed(), purpose))
+        yield
+
+
+def load_network(backbone: Backbone, weights: Mapping[str, Tensor]) -> tuple[nn.Module, int]:
+    """Return the network with these weights, and the number of outputs that they had: 0 if no head."""
+    head = output_tensors(backbone)
+    weights = _unwrapped(weights)
+    outputs = len(weights[head[0]]) if head[0] in weights and weights[head[0]].ndim else 0
+    with seeded("network"):
+        network = backbone.checked_build(outputs or 1)
+    own = network.state_dict()
+    problems = [f"they lack {name}" for name in own if name not in weights and (outputs or name not in head)]
+    problems += [f"it has no {name}" for name in weights if name not in own]
+    problems = [problem for problem in problems if not any(part in problem for part in OPTIONAL)]
+    shared = {name: tensor for name, tensor in weights.items() if name in own}
+    for name, tensor in shared.items():
+        if tensor.shape != own[name].shape:
+            problems.append(f"{name} has shape {tuple(tensor.shape)}, not {tuple(own[name].shape)}")
+    if problems:
+        more = f", and {len(problems) - 1} more differences" if len(problems) > 1 else ""
+        raise InputError(
+            f"The weights do not fit {backbone.name}: {problems[0]}{more}. Set the model's backbone and "
+            "image_size to those that the weights were made with."
+        )
+    network.load_state_dict(shared, strict=False)
+    for name, parameter in network.named_parameters():
+        if not parameter.isfinite().all():
+            raise InputError(f"The weights hold NaN or infinity in {name}. Use a file from a sound run.")
+    return network, outputs
+
+
+def class_names(backbone: Backbone, outputs: int, metadata: Mapping[str, str]) -> list[str] | None:
+    """Return the names of a weights file's outputs, or None if nothing says what they are."""
+    if "classes" not in metadata or not outputs:
+        return imagenet_classes() if outputs == 1000 and not isinstance(backbone, OwnBackbone) else None
+    try:
+        names = json.loads(metadata["classes"])
+    except ValueError:
+        names = None
+    if not isinstance(names, list) or len(names) != outputs:
+        raise InputError(
+            f"The weights' metadata 'classes' is not a JSON list of {outputs} names. Correct or remove it."
+        )
+    return [str(name) for name in names]
+
+
+def trained_on(metadata: Mapping[str, str]) -> Indices:
+    """Return the picture hashes that ``export_weights`` wrote. Other programs' files have none."""
+    try:
+        return np.frombuffer(bytes.fromhex(metadata.get("trained_on", "")), ">i8").astype(np.int64)
+    except ValueError:
+        return np.empty(0, np.int64)
+
+
+def _unwrapped(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    for prefix in WRAPPERS:
+        if weights and all(name.startswith(prefix) for name in weights):
+            return _unwrapped({name.removeprefix(prefix): tensor for name, tensor in weights.items()})
+    return weights

@@ -1,0 +1,5 @@
+"""Chip placement."""
+
+from pstl_lightning.modules.macro_placer.module import MacroPlacer
+
+__all__ = ["MacroPlacer"]

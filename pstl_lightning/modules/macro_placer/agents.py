@@ -1,0 +1,135 @@
+"""How each placement policy plays episodes on a design, and how it rates their actions afterwards."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+from pstl_lightning.placement.design import MAX_GRID, Floats
+from pstl_lightning.placement.environment import PlacementEnv
+from pstl_lightning.placement.observations import TRAITS, describe
+from pstl_lightning.placement.placer import CONTROLS, FORCE_CONTROLS, EpisodeResult, Placer
+
+# The spread of the exploring noise on every control, and the share in it of each of TRAITS.
+SPREAD = 0.2
+SHARES = np.array([1.5, 0.6, 1.0, 1.0, 0.5, 0.3, 0.3])
+
+
+class Episode(NamedTuple):
+    seed: int
+    outcome: EpisodeResult
+    steps: list[Any]
+    """What the agent needs to rate each action again. Empty unless the episode explored."""
+
+
+class Rating(NamedTuple):
+    """Per step. ``log_prob`` is (steps, choices): PPO clips the ratio of each choice on its own."""
+
+    log_prob: Tensor
+    entropy: Tensor
+    value: Tensor
+
+
+class Agent(ABC):
+    """One design, from the start-up placement ``guide``."""
+
+    def __init__(self, placer: Placer, guide: Floats) -> None:
+        self.placer, self.guide = placer, guide
+
+    @abstractmethod
+    def play(self, policy: nn.Module, seeds: Sequence[int], explore: bool) -> list[Episode]:
+        """Play an episode per seed. All of an episode's random numbers come from its seed."""
+
+    @abstractmethod
+    def rate(self, policy: nn.Module, steps: Sequence[Any]) -> Rating:
+        """Rate steps of episodes that explored."""
+
+
+class MapAgent(Agent):
+    """An episode is one step, in which the policy chooses every macro's controls for the compiled rollout.
+
+    One reward cannot credit thousands of independent draws, so exploring draws a few numbers per episode and
+    macros with like features get like noise (state-dependent exploration). Seeds ``2k`` and ``2k + 1`` differ
+    only in the sign of that noise.
+    """
+
+    def __init__(self, placer: Placer, guide: Floats) -> None:
+        super().__init__(placer, guide)
+        netlist = placer.design.netlist
+        prior = placer.rollout(guide, np.zeros((len(guide), len(CONTROLS))), seed=0)
+        self._graph = describe(placer.design, prior.position)
+        basis = self._graph.features * np.tile(SHARES, self._graph.features.shape[1] // len(TRAITS))
+        self._basis = basis / np.linalg.norm(basis, axis=1, keepdims=True).clip(1e-9)
+        self._macros = np.flatnonzero(basis.any(axis=1))
+        self._heeded = netlist.hard[self._macros, None] | (np.arange(len(CONTROLS)) < FORCE_CONTROLS)
+
+    def play(self, policy: nn.Module, seeds: Sequence[int], explore: bool) -> list[Episode]:
+        with torch.no_grad():
+            means = policy(*_tensors(policy, *self._graph))[0].float().cpu().numpy().astype(np.float64)
+        episodes = []
+        for seed in seeds:
+            controls = means
+            if explore:
+                draws = np.random.default_rng([seed // 2, 1]).normal(
+                    size=(self._basis.shape[1], len(CONTROLS))
+                )
+                controls = means + (-1) ** (seed % 2) * self._basis @ draws * SPREAD
+            outcome = self.placer.rollout(self.guide, controls, seed // 2 if explore else seed)
+            episodes.append(Episode(seed, outcome, [controls[self._macros]] if explore else []))
+        return episodes
+
+    def rate(self, policy: nn.Module, steps: Sequence[Any]) -> Rating:
+        means, value = policy(*_tensors(policy, *self._graph))
+        chosen, macros, precision = _tensors(policy, np.stack(steps), self._macros, self._heeded / SPREAD**2)
+        log_prob = -0.5 * ((chosen - means.index_select(0, macros)) ** 2 * precision).sum(dim=2)
+        return Rating(log_prob, log_prob.new_zeros(len(steps)), value.expand(len(steps)))
+
+
+class GridAgent(Agent):
+    """Each step of the environment is a forward pass, and the cell is always sampled."""
+
+    def __init__(self, placer: Placer, guide: Floats) -> None:
+        super().__init__(placer, guide)
+        self._env = PlacementEnv(placer, guide)
+
+    def play(self, policy: nn.Module, seeds: Sequence[int], explore: bool) -> list[Episode]:
+        return [self._play(policy, seed, explore) for seed in seeds]
+
+    def _play(self, policy: nn.Module, seed: int, explore: bool) -> Episode:
+        env, random, steps = self._env, np.random.default_rng(seed), []
+        rows, columns = env.window
+        seen, _ = env.reset()
+        while env.outcome is None:
+            mask = seen["mask"].reshape(MAX_GRID, MAX_GRID)[env.window].astype(bool)
+            state = (seen["nodes"], seen["current"], mask)
+            with torch.no_grad():
+                logits = self._logits(policy, [state])[0][0].cpu().numpy()
+            # The same noise for every candidate of a search, even one whose logits overflow.
+            noisy = np.nan_to_num(logits).clip(-1e30, 1e30) + random.gumbel(size=mask.size)
+            cell = int(np.where(mask.ravel(), noisy, -np.inf).argmax())
+            steps.append((*state, cell))
+            row, column = divmod(cell, mask.shape[1])
+            seen, *_ = env.step((rows.start + row) * MAX_GRID + columns.start + column)
+        return Episode(seed, env.outcome, steps if explore else [])
+
+    def rate(self, policy: nn.Module, steps: Sequence[Any]) -> Rating:
+        logits, value = self._logits(policy, [step[:-1] for step in steps])
+        choice, cells = Categorical(logits=logits), logits.new_tensor([step[-1] for step in steps]).long()
+        return Rating(choice.log_prob(cells)[:, None], choice.entropy(), value)
+
+    def _logits(self, policy: nn.Module, states: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        observer = self._env.observer
+        nodes, current, mask = _tensors(policy, *map(np.stack, zip(*states, strict=True)))
+        facts, edges, weight = _tensors(policy, observer.facts, observer.edges, observer.edge_weight)
+        logits, value = policy(facts, nodes, edges, weight, current, self._env.window)
+        return logits.float().masked_fill(~mask, -1e9).flatten(1), value
+
+
+def _tensors(policy: nn.Module, *arrays: Any) -> list[Tensor]:
+    like = next(policy.parameters())
+    tensors = map(torch.from_numpy, arrays)
+    return [tensor.to(like if tensor.is_floating_point() else like.device) for tensor in tensors]

@@ -1,0 +1,244 @@
+"""The LightningModule of chip placement."""
+
+import time
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import LightningDataModule, LightningModule
+from torch import Tensor, distributed, nn
+
+from pstl_lightning.errors import InputError
+from pstl_lightning.modules.macro_placer.agents import Agent, Episode, GridAgent, MapAgent
+from pstl_lightning.modules.macro_placer.episode_budget import (
+    EpisodeBudget,
+    pack_ledger,
+    screen,
+    unpack_ledger,
+)
+from pstl_lightning.modules.macro_placer.ppo import ppo_losses
+from pstl_lightning.networks.grid_policy import GridPolicy
+from pstl_lightning.networks.map_policy import MapPolicy
+from pstl_lightning.placement.cost.proxy import Cost
+from pstl_lightning.placement.design import Floats
+from pstl_lightning.placement.episode_log import EpisodeLog
+from pstl_lightning.placement.io.output import polished_best, summarise, write_placement
+from pstl_lightning.placement.observations import FEATURES
+from pstl_lightning.placement.placer import CONTROLS, Placer, SoftPlacer
+from pstl_lightning.seeding import derive_seed, run_seed
+
+Batch = dict[str, Tensor]
+# Further start-ups stand in for the time that the other methods spend on their network and their Trainer.
+RESTARTS_FACTOR = 3
+
+
+class MacroPlacer(LightningModule):
+    """Learn to place a chip's macros by PPO, with one policy for all designs.
+
+    An epoch plays one batch of episodes on each design and learns from it.
+
+    Args:
+        policy: ``maps`` runs a graph network once an episode and learns in seconds. ``thesis`` is Circuit
+            Training's network, which runs once per macro and needs days on a real design.
+        soft_placer: What places the soft macros once the hard ones stand. The thesis used force_directed.
+        episodes: The episodes that every method gets on each target design. What the search and PPO leave
+            over is spent sampling the final policy.
+        source_episodes: The episodes of PPO on each source design.
+        start_ups: How many analytical placements the ``maps`` policy screens, an episode each, for the one
+            that its episodes start from.
+        polish: How many moves per macro are tried on the best placement. Time grows in proportion; 0 writes
+            the placement as the policy left it.
+        learning_rate: Adam's step size. The default is 0.005 for ``maps`` and 0.0004 for ``thesis``.
+    """
+
+    metric, mode = "proxy", "min"
+    monitor, monitor_mode = "val_proxy", "min"
+    baselines = ("restarts",)
+
+    def __init__(
+        self,
+        policy: Literal["maps", "thesis"] = "maps",
+        soft_placer: SoftPlacer = "electrostatic",
+        episodes: int = 900,
+        source_episodes: int = 450,
+        start_ups: int = 48,
+        polish: int = 2500,
+        learning_rate: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        if policy not in ("maps", "thesis"):
+            raise InputError(f"policy is {policy!r}. Choose maps or thesis.")
+        for name, least in {"episodes": 1, "source_episodes": 1, "start_ups": 1, "polish": 0}.items():
+            if self.hparams[name] < least:
+                raise InputError(f"{name} is {self.hparams[name]}. Give at least {least}.")
+        if learning_rate is not None and not 0 < learning_rate < float("inf"):
+            raise InputError(f"learning_rate is {learning_rate}. Give a positive number.")
+        self.automatic_optimization = False
+        maps = policy == "maps"
+        self.policy: nn.Module = MapPolicy(FEATURES, len(CONTROLS)) if maps else GridPolicy()
+        self.learning_rate = learning_rate or (5e-3 if maps else 4e-4)
+        self.search_parameters = [name for name, _ in self.named_parameters() if ".value." not in name]
+        self.soft_placer, self.polish = soft_placer, polish
+        self.episodes, self.source_episodes = episodes, source_episodes
+        self.campaigns: list[EpisodeBudget] = []
+        self._agent: type[Agent] = MapAgent if maps else GridAgent
+        self._start_ups = start_ups if maps else 0
+        self._data: Any = None
+        self._stage: str | None = None
+        self._ledgers: dict[str, EpisodeLog] = {}
+        # Per design. Not a list, since the search takes back what candidates append to a module's lists.
+        self._unentered: dict[int, list[Episode]] | None = None
+
+    def adapt_to(self, datamodule: LightningDataModule | None) -> None:
+        """Take the designs. The network is the same for all of them."""
+        if not hasattr(datamodule, "loaded"):
+            raise InputError("MacroPlacer places chips. Give it a NetlistDataModule.")
+        self._data = datamodule
+        self._open_campaigns(self._start_ups)
+
+    def _open_campaigns(self, start_ups: int) -> None:
+        self.campaigns = []
+        start_ups = min(start_ups, self._budget())
+        for design in self._data.loaded if self._data else ():
+            placer = Placer(design, self.soft_placer)
+            ledger = self._ledgers.setdefault(design.fingerprint, EpisodeLog())
+            self.campaigns.append(EpisodeBudget(placer, self._agent, ledger, start_ups, run_seed()))
+
+    def _budget(self) -> int:
+        return self.source_episodes if self._stage == "source" else self.episodes
+
+    def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule or self._data  # type: ignore[attr-defined]
+        if not self.campaigns or getattr(data, "loaded", None) is not self._data.loaded:
+            self.adapt_to(data)
+
+    def begin_stage(self, stage: str, method: str) -> None:
+        """Start the count of episodes afresh, unless this stage carries on from a search."""
+        self._stage = stage
+        if (stage, method) != ("target", "pstl"):
+            self._ledgers = {}
+        # The source's own placement is thrown away, so its start-up need not be a good one.
+        self._open_campaigns(min(self._start_ups, 4) if stage == "source" else self._start_ups)
+
+    def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
+        """Train for as many epochs as the budget of episodes has room for."""
+        if stage == "search":
+            return {}
+        left = self._budget() - max(campaign.spent() for campaign in self.campaigns)
+        epochs = max(left // (self._data.batch_size + self._data.val_episodes), 1)
+        return {"max_epochs": epochs, "patience": None, "log_every_n_steps": 1}
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.learning_rate, eps=1e-5)
+
+    def training_step(self, batch: Batch) -> None:
+        """Ranks share the playing, and then all learn from all episodes."""
+        index, seeds = int(batch["design"]), batch["seeds"].tolist()
+        agent, trainer = self.campaigns[index].agent, self.trainer
+        played = agent.play(self.policy, seeds[trainer.global_rank :: trainer.world_size], explore=True)
+        episodes = sorted(_from_all_ranks(played), key=lambda episode: episode.seed)
+        self._note(index, played)
+        optimizer: Any = self.optimizers()
+        for loss in ppo_losses(partial(agent.rate, self.policy), episodes):
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+        self._log_costs("train", episodes)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+
+    def search_fitness(self, batch: Batch) -> Tensor:
+        """Return the mean proxy cost of the batch's ``trials``: the same seeds for every candidate."""
+        return torch.tensor(fmean(episode.outcome.score for episode in self._try(batch)), device=self.device)
+
+    def validation_step(self, batch: Batch) -> None:
+        self._log_costs("val", self._try(batch))
+
+    def test_step(self, batch: Batch) -> None:
+        """Log the mean over episodes. A run's result is instead its best placement, polished."""
+        self._log_costs("test", self._try(batch))
+
+    def predict_step(self, batch: Batch) -> dict[str, list[Any]]:
+        """Return the best placement, polished, as a row per node."""
+        campaign = self.campaigns[int(batch["design"])]
+        design = campaign.placer.design
+        x, y = self._best_placement(campaign)[design.owner].T.tolist()
+        return {"design": [design.name] * len(x), "node": list(design.original.names), "x": x, "y": y}
+
+    def _try(self, batch: Batch) -> list[Episode]:
+        index = int(batch["design"])
+        episodes = self.campaigns[index].agent.play(self.policy, batch["trials"].tolist(), explore=False)
+        self._note(index, episodes)
+        return episodes
+
+    def _log_costs(self, prefix: str, episodes: list[Episode]) -> None:
+        costs = [episode.outcome.cost for episode in episodes if episode.outcome.cost]
+        values = {"proxy": fmean(episode.outcome.score for episode in episodes)}
+        values |= {name: fmean(getattr(cost, name) for cost in costs) for name in Cost._fields[:3] if costs}
+        for name, value in values.items():
+            self.log(f"{prefix}_{name}", value, on_step=False, on_epoch=True, batch_size=len(episodes))
+
+    def _note(self, index: int, episodes: list[Episode]) -> None:
+        if self._unentered is not None:
+            self._unentered.setdefault(index, []).extend(episode._replace(steps=[]) for episode in episodes)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        """Count from here: a search that starts or resumes first probes the network, outside any epoch."""
+        self._unentered = self._unentered or {}
+
+    def on_train_epoch_end(self) -> None:
+        played, self._unentered = self._unentered or {}, None
+        for index, campaign in enumerate(self.campaigns):
+            campaign.enter(_from_all_ranks(played.get(index, [])))
+        self.log("best_proxy", fmean(campaign.ledger.least for campaign in self.campaigns))
+        self.log("episodes", fmean(campaign.spent() for campaign in self.campaigns))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        ledgers = {key: pack_ledger(ledger) for key, ledger in self._ledgers.items()}
+        checkpoint["placement"] = {"stage": self._stage, "ledgers": ledgers}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take over the ledgers, except that a source's episodes never count for a target."""
+        saved = checkpoint.get("placement")
+        if saved and (saved["stage"] != "source" or self._stage == "source"):
+            self._ledgers = {key: unpack_ledger(state) for key, state in saved["ledgers"].items()}
+            self._open_campaigns(self._start_ups)
+
+    def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
+        """Spend what is left of the episodes, then polish and write each design's best placement."""
+        self.adapt_to(datamodule)
+        return self._write(folder)
+
+    def run_baseline(self, name: str, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
+        """``restarts``: sample the untrained policy for as many episodes, from more start-ups."""
+        self._data = datamodule
+        self._open_campaigns(RESTARTS_FACTOR * self._start_ups)
+        return self._write(folder)
+
+    def _best_placement(self, campaign: EpisodeBudget) -> Floats:
+        campaign.sample(self.policy, self.episodes)
+        seed = derive_seed(run_seed(), "polish")
+        return polished_best(campaign.placer.design, campaign.ledger, self.polish, seed)
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        started = time.perf_counter()
+        placements = [self._best_placement(campaign) for campaign in self.campaigns]
+        seconds = time.perf_counter() - started
+        screen.cache_clear()  # Every method pays for its own start-ups.
+        designs = {}
+        for campaign, position in zip(self.campaigns, placements, strict=True):
+            design = campaign.placer.design
+            designs[design.name] = write_placement(folder, design, position, campaign.ledger)
+        return {**summarise(designs, self.episodes), "seconds": seconds}
+
+
+def _from_all_ranks(items: list[Any]) -> list[Any]:
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return items
+    shares: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(shares, items)
+    return [item for share in shares for item in share]

@@ -1,0 +1,170 @@
+"""The part of ``OutcomeRegressor`` that builds its network for the data, and saves and restores it."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningDataModule, LightningModule
+from torch import Tensor
+
+from pstl_lightning.datamodules.health.datamodule import HealthDataModule
+from pstl_lightning.datamodules.health.matching import bridge
+from pstl_lightning.datamodules.health.preparation import Preparation
+from pstl_lightning.datamodules.health.subject_ids import match
+from pstl_lightning.datamodules.health.tables.cells import examples
+from pstl_lightning.errors import InputError
+from pstl_lightning.networks.outcome_networks import OutcomeLSTM, OutcomeMLP
+from pstl_lightning.seeding import derive_seed, run_seed
+
+log = logging.getLogger(__name__)
+
+_SAVED = "outcome_regressor"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The network's kind and size."""
+
+    network: str
+    hidden_size: int
+    layers: int
+
+
+class OutcomeNetworkModule(LightningModule):
+    """A network together with the preparation of its inputs, without which its weights mean nothing."""
+
+    network: OutcomeMLP | OutcomeLSTM
+    median: Tensor
+    spread: Tensor
+    span: Tensor
+
+    def __init__(self, shape: Shape, dropout: float) -> None:
+        super().__init__()
+        self.shape, self.dropout = shape, dropout
+        self._preparation: Preparation | None = None
+        self.trained_on: list[str] = []
+        """The subjects whose outcomes have shaped these weights, in any stage."""
+
+    @property
+    def preparation(self) -> Preparation:
+        if self._preparation is None:
+            raise InputError(
+                "The network is built from data. Pass a datamodule, or call adapt_to(datamodule)."
+            )
+        return self._preparation
+
+    @property
+    def outcomes(self) -> list[str]:
+        """The names of the outputs."""
+        return self.preparation.scales.names
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Return the outcomes in their own units. The network works around each median, at unit spread."""
+        outputs: Tensor = self.network(inputs)
+        return self.median + self.spread * outputs.to(self.spread.dtype)
+
+    def adapt_to(self, datamodule: LightningDataModule) -> None:
+        """Build the network for this data, keeping whatever of a trained one still applies."""
+        data = health_data(datamodule)
+        new, old = data.preparation, self._preparation
+        if old is not None and old.identity == new.identity:
+            return
+        if leaked := [at for at in match(self.trained_on, new.split.held_out) if at is not None]:
+            raise InputError(
+                f"These weights were trained on {len(leaked)} of the held-out subjects, such as "
+                f"{examples(new.split.held_out[at] for at in leaked)}, so a score would flatter them. Set "
+                f"split_seed: {self.preparation.seed} and the sizes that trained them, or train the source "
+                "here (in Python, after target.pair_with(source))."
+            )
+        trained = self.network.state_dict() if old is not None else {}
+        self._build(new)
+        if old is not None:
+            self._inherit(trained, old, data)
+        self.trained_on = list(dict.fromkeys(self.trained_on + new.split.training))
+
+    def _build(self, preparation: Preparation) -> None:
+        scales, size = preparation.scales, (self.shape.hidden_size, self.shape.layers, self.dropout)
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            torch.default_generator.manual_seed(derive_seed(run_seed(), "outcome network"))
+            if self.shape.network == "lstm":
+                self.network = OutcomeLSTM(len(scales.names), *size)
+            else:
+                self.network = OutcomeMLP(len(scales.input_mean), len(scales.names), *size)
+            self.network.to(self.device).train(self.training)
+            for name in ("median", "spread", "span"):
+                self.register_buffer(
+                    name, torch.tensor(getattr(scales, name), dtype=torch.float32).to(self.device)
+                )
+        self._preparation = preparation
+
+    def _inherit(self, trained: dict[str, Tensor], old: Preparation, data: HealthDataModule) -> None:
+        """Keep the outputs by name, and let an MLP's first layer read the new inputs as it read the old."""
+        fresh = self.network.state_dict()
+        weights = fresh | {name: value for name, value in trained.items() if not name.startswith("head.")}
+        for row, known in enumerate(match(self.outcomes, old.scales.names)):
+            for name in ("head.weight", "head.bias") if known is not None else ():
+                weights[name][row] = trained[name][known]
+        if isinstance(self.network, OutcomeMLP):
+            subjects = [data.cohort.subjects[place] for place in data.places("training")]
+            cohorts = [data.cohort, *([data.source.cohort] if data.source else [])]
+            if found := bridge(old, subjects, data.arrays("training")[0], cohorts):
+                first = trained["first.weight"]
+                matrix, offset = (torch.from_numpy(part).to(first) for part in found)
+                weights |= {
+                    "first.weight": first @ matrix.T,
+                    "first.bias": trained["first.bias"] + first @ offset,
+                }
+            else:
+                log.warning(
+                    "The source's data is not at hand for these subjects, so the first layer starts anew."
+                )
+                weights["first.weight"] = fresh["first.weight"]
+        self.network.load_state_dict(weights)
+
+    def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, HealthDataModule):
+            return
+        if stage == "fit":
+            self.adapt_to(data)
+        elif self._preparation is not None:
+            data.use(self._preparation, self.trained_on)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_SAVED] = self._description()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _SAVED not in checkpoint:
+            raise InputError("These weights are not an OutcomeRegressor's. Give a checkpoint of one.")
+        saved = dict(checkpoint[_SAVED])
+        self.shape, self.trained_on = Shape(**saved.pop("shape")), saved.pop("trained_on")
+        self._build(Preparation.from_state(saved))
+
+    def export_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Return the weights and the preparation, as tensors and JSON."""
+        saved = self._description()
+        tensors = {f"{_SAVED}.{key}": saved.pop(key) for key in list(saved) if torch.is_tensor(saved[key])}
+        return self.state_dict() | tensors, {_SAVED: json.dumps(saved)}
+
+    def import_weights(self, state_dict: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        """Take what ``export_weights`` gave."""
+        prefix = f"{_SAVED}."
+        tensors = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        self.on_load_checkpoint(
+            {_SAVED: json.loads(metadata[_SAVED]) | tensors} if _SAVED in metadata else {}
+        )
+        self.load_state_dict({key: value for key, value in state_dict.items() if not key.startswith(prefix)})
+
+    def _description(self) -> dict[str, Any]:
+        return self.preparation.state | {"shape": asdict(self.shape), "trained_on": self.trained_on}
+
+
+def health_data(datamodule: LightningDataModule) -> HealthDataModule:
+    """Return ``datamodule``, which must be the health domain's."""
+    if not isinstance(datamodule, HealthDataModule):
+        raise InputError(f"OutcomeRegressor needs a HealthDataModule, not {type(datamodule).__name__}.")
+    return datamodule

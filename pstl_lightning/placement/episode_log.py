@@ -1,0 +1,45 @@
+"""The episodes spent on one design: how many, how good they were over time, and the best placement."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pstl_lightning.placement.cost.proxy import Cost
+from pstl_lightning.placement.design import Floats
+from pstl_lightning.placement.placer import EpisodeResult
+
+CURVE = ("episodes", *Cost._fields, "best", "dead_ends")
+
+
+@dataclass
+class EpisodeLog:
+    """An episode counts once, however many ranks play it and however often a resumed run repeats it."""
+
+    start_up: int | None = None
+    """The seed of the start-up placement that episodes begin from, once it is chosen."""
+    played: set[int] = field(default_factory=set)
+    curve: list[list[float]] = field(default_factory=list)
+    """Rows of ``CURVE``, with the mean costs of the finished episodes since the row before."""
+    best: Floats | None = None
+    least: float = math.inf
+
+    def add(self, episodes: Iterable[tuple[int, EpisodeResult]]) -> None:
+        """Enter episodes, each with its seed, as one row of the curve. Their order does not matter."""
+        known = {_identity(seed, outcome): outcome for seed, outcome in episodes}
+        new = [known[identity] for identity in sorted(known.keys() - self.played)]
+        if not new:
+            return
+        self.played |= known.keys()
+        for outcome in new:
+            if outcome.cost and outcome.cost.proxy < self.least:
+                self.best, self.least = outcome.position, outcome.cost.proxy
+        costs = [outcome.cost for outcome in new if outcome.cost]
+        means = np.mean(costs, axis=0).tolist() if costs else [math.nan] * len(Cost._fields)
+        self.curve.append([len(self.played), *means, self.least, len(new) - len(costs)])
+
+
+def _identity(seed: int, outcome: EpisodeResult) -> int:
+    return int.from_bytes(hashlib.blake2b(b"%d" % seed + outcome.position.tobytes(), digest_size=7).digest())

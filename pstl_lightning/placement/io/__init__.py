@@ -1,0 +1,1 @@
+"""The file formats of netlists and placements, and the pictures."""

@@ -1,0 +1,58 @@
+"""Polish the best placement of a design, and write it with its pictures."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pstl_lightning.errors import InputError
+from pstl_lightning.files import write_csv
+from pstl_lightning.placement.cost.proxy import proxy_cost
+from pstl_lightning.placement.design import Design, Floats, Kind
+from pstl_lightning.placement.episode_log import CURVE, EpisodeLog
+from pstl_lightning.placement.io.bookshelf import write_pl
+from pstl_lightning.placement.io.pictures import draw_curves, draw_placement
+from pstl_lightning.placement.io.plc import write_plc
+from pstl_lightning.placement.legality import illegal_because
+from pstl_lightning.placement.placers.annealing import polish
+
+
+def polished_best(design: Design, ledger: EpisodeLog, sweeps: int, seed: int) -> Floats:
+    if ledger.best is None:
+        raise InputError(
+            f"All {len(ledger.played)} episodes on {design.name} ran out of cells, so there is no placement. "
+            "Raise model.episodes, or set model.policy to maps, which packs the macros when it must."
+        )
+    return polish(design, ledger.best, sweeps, seed)
+
+
+def write_placement(folder: Path, design: Design, position: Floats, ledger: EpisodeLog) -> dict[str, Any]:
+    """Write ``<design>.plc``, ``.pl``, ``.png`` and the curves. Return the costs, and any ``notes``."""
+    write_plc(folder / f"{design.name}.plc", design, position)
+    write_pl(folder / f"{design.name}.pl", design, position)
+    draw_placement(folder / f"{design.name}.png", design, position)
+    curve = dict(zip(CURVE, zip(*ledger.curve, strict=True), strict=True))
+    write_csv(folder / f"{design.name}_episodes.csv", curve)
+    draw_curves(folder / f"{design.name}_episodes.png", f"{design.name}, before polish", {"": curve})
+    fault = illegal_because(design, position, design.netlist.kind != Kind.PORT)
+    return {
+        **proxy_cost(design, position)._asdict(),
+        "before_polish": ledger.least,
+        "episodes": len(ledger.played),
+        "legal": fault is None,
+        "notes": [f"{design.name} is not legal, because of its fixed macros: {fault}."] if fault else [],
+    }
+
+
+def summarise(designs: dict[str, dict[str, Any]], budget: int) -> dict[str, Any]:
+    """Return a run's entries for ``results.json``, from what ``write_placement`` gave for each design."""
+    notes = [note for found in designs.values() for note in found.pop("notes")]
+    proxy, before_polish, episodes = (
+        fmean(found[name] for found in designs.values()) for name in ("proxy", "before_polish", "episodes")
+    )
+    if episodes > budget:
+        notes.append(
+            f"This method played more than its {budget} episodes. For equal budgets, raise model.episodes or "
+            "shorten the search."
+        )
+    scores = {"test": proxy, "test_full": proxy, "before_polish": before_polish, "episodes": episodes}
+    return {**scores, "designs": designs, "notes": notes}

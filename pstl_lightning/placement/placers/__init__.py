@@ -1,0 +1,1 @@
+"""What moves macros without a policy."""

@@ -1,0 +1,176 @@
+"""The adaptive search that the thesis leaves as future work."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from pstl_lightning.search.layers import find_layers
+from pstl_lightning.search.problem import Problem
+from pstl_lightning.search.replay.cache import ReplayCache
+from pstl_lightning.search.sample_fitness import SampleFitness
+from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, require_at_least
+from pstl_lightning.search.subspace.acceptance import Judge, held_out
+from pstl_lightning.search.subspace.adam import Descent
+from pstl_lightning.search.subspace.layer_groups import Teams
+from pstl_lightning.search.subspace.layer_selection import Plan
+from pstl_lightning.search.subspace.parameterization import weights_at
+
+log = logging.getLogger(__name__)
+
+
+class Subspace(Strategy):
+    """Move the last layers along the directions in which their inputs vary, guided by mirrored noise.
+
+    It uses forward passes only, and never leaves weights that validate worse than those it was given.
+
+    Args:
+        generations: How many generations the CLI runs. In your own Trainer, ``max_epochs`` decides.
+        population: Candidates per layer and step, in mirrored pairs.
+        steps: Steps per generation. Default: 16, or fewer where candidates need whole forward passes.
+        layers: How many of the last searched layers move. Default: two, or one if the other is very wide.
+        directions: The most input directions that a layer moves along.
+        rate: The size of a step, relative to the spread of a layer's outputs.
+        pull: How strongly the weights are drawn back to where they started.
+        samples: Augmented copies of the training data are cached until there are this many samples.
+        rebuild: Let filters made from the target's patches replace those of a shallow network, if
+            held-out evidence favours them.
+    """
+
+    def __init__(
+        self,
+        generations: int = 25,
+        population: int = 16,
+        steps: int | None = None,
+        layers: int | None = None,
+        directions: int = 300,
+        rate: float = 0.02,
+        pull: float = 0.5,
+        samples: int = 7200,
+        rebuild: bool = True,
+    ) -> None:
+        require_at_least(1, generations=generations, steps=steps, layers=layers)
+        require_at_least(1, directions=directions, samples=samples)
+        require_at_least(2, population=population)
+        require_at_least(0, rate=rate, pull=pull)
+        self.generations, self.population, self.steps = generations, population, steps
+        self.layers, self.directions, self.rate, self.pull = layers, directions, rate, pull
+        self.samples, self.rebuild = samples, rebuild
+
+    def start(self, problem: Problem, state: dict[str, Any] | None = None) -> Search:
+        """Begin or continue a search."""
+        return _SubspaceSearch(self, problem, state)
+
+
+@dataclass(frozen=True)
+class _Standing:
+    """How the weights in the network compare, on the data that judges them."""
+
+    given: float
+    best: Tensor
+    """Each sample's fitness under the best weights so far."""
+    held: float
+    training: float
+    accepted: bool
+
+
+class _SubspaceSearch(Search):
+    """Each generation takes some steps and offers their running average to the judge."""
+
+    def __init__(self, options: Subspace, problem: Problem, state: dict[str, Any] | None) -> None:
+        self._options, self._problem = options, problem
+        layers = find_layers(problem, problem.train.first)
+        plan = Plan(**state["plan"]) if state else Plan.make(problem, layers, options.layers, options.rebuild)
+        self._plan, self._layers = plan, [layer for layer in layers if layer.weight in plan.moving]
+        self._validation, self._room = held_out(problem), problem.budget.left
+        self._judged = (self._validation or problem.train).checksum
+        self._spans: dict[str, dict[str, Any]] = state["spans"] if state else {}
+        self._fill_caches()
+        if state:
+            self._standing = _Standing(**state["standing"])
+            if not math.isclose(state.get("judged", self._judged), self._judged, rel_tol=1e-6):
+                self._standing = self._stand(self._standing.accepted)
+            self._descents = {name: Descent(**descent) for name, descent in state["descents"].items()}
+        else:
+            self._standing = self._stand(accepted=False)
+            moves = (pair for team in self._teams for pair in team.moves.items())
+            self._descents = {name: Descent.at_rest(move.shape, problem.device) for name, move in moves}
+        because = f", because {plan.objection}" if plan.objection else ""
+        log.info("Subspace takes credit %s%s.", self.findings().credit, because)
+
+    def _fill_caches(self) -> None:
+        problem, plan = self._problem, self._plan
+        problem.budget.left = self._room
+        names = [name for layer in self._layers for name in layer.names]
+        fitness = problem.fitness if plan.objection else SampleFitness(problem).exact
+        lenient = self._validation is not None and not plan.objection
+        self._judge = Judge(problem, fitness, self._validation or problem.train, names, lenient)
+        self._training = ReplayCache(problem, problem.fitness, names)
+        with problem.trying(plan.start):
+            self._teams = Teams(problem, self._options, plan, self._spans).form(self._layers, self._training)
+
+    def _stand(self, accepted: bool) -> _Standing:
+        problem, values = self._problem, self._judge.whole()
+        held = given = float(values.mean())
+        if accepted:
+            with problem.trying(problem.originals):
+                given = float(self._judge.whole().mean())
+        training = problem.mean_fitness(problem.train) if self._validation else held
+        return _Standing(given, values, held, training, accepted)
+
+    def advance(self, generation: int) -> Outcome:
+        problem, plan, standing = self._problem, self._plan, self._standing
+        descents, proposal = dict(self._descents), dict[str, Tensor]()
+        with problem.trying(plan.start):
+            for team in self._teams:
+                with problem.trying(proposal):
+                    descents |= team.descend(generation, descents)
+                proposal |= weights_at(
+                    [*team.moves.values()], [descents[name].average for name in team.moves]
+                )
+            output = self._layers[-1].names if plan.traceable else []
+            if verdict := self._judge.choose(proposal, output, standing.given, standing.best):
+                proposal, values = verdict
+                training = held = float(values.mean())
+                if self._validation:
+                    training = float(
+                        self._training.per_candidate(problem.train, lambda _: proposal, 1).mean()
+                    )
+                best = standing.best if standing.best.mean() < held else values
+                standing = replace(standing, best=best, held=held, training=training, accepted=True)
+
+        change = ""
+        if verdict:
+            problem.commit(plan.start | proposal)
+            rebuilt = plan.rebuilt and not self._standing.accepted
+            change = f"{', '.join(plan.rebuilt)}: rebuild" if rebuilt else f"{', '.join(plan.moving)}: move"
+        self._descents, self._standing = descents, standing
+        candidates = sum(team.steps * team.candidates for team in self._teams)
+        return Outcome(standing.training, change, candidates, standing.held if self._validation else None)
+
+    def refresh(self) -> None:
+        self._fill_caches()
+        self._standing = self._stand(self._standing.accepted)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "plan": dict(vars(self._plan)),
+            "spans": self._spans,
+            "judged": self._judged,
+            "standing": dict(vars(self._standing)),
+            "descents": {name: dict(vars(descent)) for name, descent in self._descents.items()},
+        }
+
+    def findings(self) -> Findings:
+        plan, accepted = self._plan, self._standing.accepted
+        notes = [f"Each candidate got one number, because {plan.objection}."] if plan.objection else []
+        if not accepted:
+            data = "validation" if self._validation else "training"
+            notes.append(
+                f"No proposal had a better {data} fitness than the given weights, so they were kept."
+            )
+        elif plan.note:
+            notes.append(plan.note)
+        return Findings("per candidate" if plan.objection else "per sample", plan.rebuilt * accepted, notes)

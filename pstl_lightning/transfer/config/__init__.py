@@ -1,0 +1,1 @@
+"""Parsing: the options, their files, and the objects that they describe."""

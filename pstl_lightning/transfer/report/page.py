@@ -1,0 +1,132 @@
+"""``report.html``: one offline page, made from what the run folder holds."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pstl_lightning.transfer.comparison import Comparison, Estimate, Line, number
+from pstl_lightning.transfer.report.charts import curve_charts, difference_chart
+from pstl_lightning.transfer.storage.formats import read_json, write_text
+
+_VERDICTS = {
+    "better": "beat fine-tuning",
+    "worse": "lost to fine-tuning",
+    "within noise": "is within noise of fine-tuning",
+    "one seed cannot tell": "cannot be told from fine-tuning on one seed",
+    "no score": "cannot be compared, because a run has no finite score",
+}
+
+
+def write_report(folder: Path) -> Path:
+    """Write the report of the run in ``folder``, and return its path."""
+    results = read_json(folder / "results.json")
+    comparison = Comparison(results["metric"], results["mode"], results["runs"])
+    searches = [line for line in comparison.lines if line.row.strategy]
+    templates = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    page = templates.get_template("report.html.j2").render(
+        name=folder.resolve().name,
+        comparison=comparison,
+        answers=[_answer(line, comparison) for line in searches or comparison.lines[:1]],
+        differences=difference_chart(comparison),
+        curves=_curves(folder, comparison),
+        changes={
+            line.row.label: _changes(line) for line in searches if _is_first_with_strategy(line, searches)
+        },
+        notes=_notes(comparison),
+        pictures={seed: _pictures(folder, comparison, seed) for seed in comparison.seeds},
+        versions=read_json(folder / "run.json")["versions"],
+        config=(folder / "config.yaml").read_text(encoding="utf-8"),
+        number=number,
+    )
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def _answer(line: Line, comparison: Comparison) -> dict[str, str]:
+    """Say whether the row beat fine-tuning, by how much, how surely and at what cost."""
+    score, seconds = line.estimate("test_full"), line.estimate("seconds").mean or 0.0
+    if line.difference is None or comparison.reference is None:
+        missing = "the search" if line is comparison.reference else "fine-tuning"
+        return {
+            "verdict": "",
+            "claim": f"{line.row.label} reached {comparison.metric} {score.text()} in {seconds:.1f} s",
+            "detail": f"This run left out {missing}. To set them side by side, run compare on its config.",
+        }
+    reference = comparison.reference
+    mean, margin = line.difference.mean, line.difference.margin
+    surely = ""
+    if mean is not None and margin is not None:
+        ends = f"{number(mean - margin, '+')} to {number(mean + margin, '+')}"
+        surely = f" (95% interval {ends}, paired over {len(line.runs)} seeds)"
+    return {
+        "verdict": line.verdict,
+        "claim": f"{line.row.label} {_VERDICTS[line.verdict]}",
+        "detail": (
+            f"Its {comparison.metric} is {number(score.mean)} against "
+            f"{number(reference.estimate('test_full').mean)}, a difference of {number(mean, '+')}{surely}. "
+            f"It took {seconds:.1f} s against {reference.estimate('seconds').mean:.1f} s."
+        ),
+    }
+
+
+def _is_first_with_strategy(line: Line, searches: list[Line]) -> bool:
+    """``search`` and ``pstl`` share their search."""
+    return line is next(other for other in searches if other.row.strategy == line.row.strategy)
+
+
+def _changes(line: Line) -> list[dict[str, Any]]:
+    """Return each layer's mean relative change, and in how many seeds it was rebuilt."""
+    summaries = [run["search"] for run in line.runs.values()]
+    layers = dict.fromkeys(
+        name for summary in summaries for name in (*summary["changed"], *summary["rebuilt"])
+    )
+    return [
+        {
+            "layer": layer,
+            "change": Estimate.of([summary["changed"].get(layer, 0.0) for summary in summaries]).mean,
+            "rebuilt": sum(layer in summary["rebuilt"] for summary in summaries),
+        }
+        for layer in layers
+    ]
+
+
+def _notes(comparison: Comparison) -> dict[tuple[str, str], list[int]]:
+    """Return the seeds in which each row had each thing to say."""
+    seeds: dict[tuple[str, str], list[int]] = {}
+    for line in comparison.lines:
+        for seed, run in line.runs.items():
+            for note in run.get("notes", ()):
+                seeds.setdefault((line.row.label, note), []).append(seed)
+    return seeds
+
+
+def _curves(folder: Path, comparison: Comparison) -> dict[str, Any]:
+    """Return the charts of each stage, once however many rows share it, with a line per seed."""
+    stages: dict[str, dict[int, Any]] = {"source": {}}
+    for line in comparison.lines:
+        for seed, run in line.runs.items():
+            for stage, path in run.get("stages", {}).items():
+                title = "source" if stage == "source" else f"{line.row.owner(stage).label}: {stage} stage"
+                if seed not in stages.setdefault(title, {}):
+                    stages[title][seed] = _chosen_curve(read_json(folder / path / "stage.json"))
+    charts = {title: curve_charts(list(points.values())) for title, points in stages.items()}
+    return {title: own for title, own in charts.items() if own}
+
+
+def _chosen_curve(record: Mapping[str, Any]) -> Any:
+    curves = record["curves"]
+    return curves.get(f"target_lr{record.get('learning_rate')}") or next(iter(curves.values()), [])
+
+
+def _pictures(folder: Path, comparison: Comparison, seed: int) -> list[dict[str, str]]:
+    return [
+        {"caption": f"{line.row.label}: {path.stem}", "data": base64.b64encode(path.read_bytes()).decode()}
+        for line in comparison.lines
+        if seed in line.runs
+        for path in sorted((folder / line.runs[seed]["folder"]).glob("*.png"))
+    ]

@@ -1,0 +1,132 @@
+"""The run folder: one writer at a time, never overwritten, and resumed only with the same config."""
+
+import hashlib
+import itertools
+import platform
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from pstl_lightning.errors import InputError
+from pstl_lightning.transfer.config.options import Config
+from pstl_lightning.transfer.storage.formats import check_format, read_json, write_json, write_text
+
+_LOCK = ".lock"
+_PACKAGES = ("pstl_lightning", "torch", "pytorch-lightning", "torchmetrics", "torchvision", "numpy")
+
+
+def new_folder(name: str) -> Path:
+    """Make a folder under ``runs/`` that no other process has."""
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def check_output(config: Config, weights: Path | None) -> None:
+    """Refuse an ``--output`` that holds anything but the run to resume. ``weights`` is ``source_weights``."""
+    if config.options.output is None:
+        if config.options.resume:
+            raise InputError("--resume true needs the run's folder. Give it as --output.")
+        return
+    folder = Path(config.options.output).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--output: {folder} is a file. Give a new folder.")
+    if not folder.exists() or all(path.name == _LOCK or _is_partial(path) for path in folder.iterdir()):
+        return
+    if not (folder / "run.json").exists():
+        raise InputError(f"--output: {folder} holds files, and no run. Give a new or empty folder.")
+    if not config.options.resume:
+        raise InputError(f"--output: {folder} already holds a run. Give a new folder, or add --resume true.")
+    changes = _changes(folder, config, weights)
+    if changes:
+        raise InputError(
+            f"Cannot resume {folder} with a changed config: {'; '.join(changes)}. "
+            "Change that back, or give a new --output."
+        )
+
+
+@contextmanager
+def claim_folder(config: Config, weights: Path | None) -> Iterator[Path]:
+    """Yield the run's folder, with its config in it, locked until the block or the process ends."""
+    output = config.options.output
+    folder = new_folder(config.name) if output is None else Path(output).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"Another run is writing to {folder}. Wait for it, or give a new --output."
+        ) from None
+    try:
+        # Another run may have come and gone since the first check.
+        check_output(config, weights)
+        if not (folder / "run.json").exists():
+            versions = {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
+            about = {"id": secrets.token_hex(4), "command": config.command, "versions": versions}
+            write_json(folder / "run.json", {**about, "source_weights_sha256": _digest(weights)})
+        if not (folder / "config.yaml").exists():
+            write_text(folder / "config.yaml", yaml.safe_dump(config.resolved(), sort_keys=False))
+        for leftover in filter(_is_partial, folder.rglob(".*")):
+            leftover.unlink()
+        yield folder
+    finally:
+        lock.release()
+
+
+def _is_partial(path: Path) -> bool:
+    """Whether a kill left ``path`` behind in the middle of an atomic write."""
+    parts = path.name.split(".")
+    return len(parts) > 3 and not parts[0] and parts[-2].isdecimal() and parts[-1] == "partial"
+
+
+def _digest(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _changes(folder: Path, config: Config, weights: Path | None) -> list[str]:
+    about = read_json(folder / "run.json")
+    if about["command"] != config.command:
+        return [f"the command was {about['command']} and is {config.command}"]
+    path = folder / "config.yaml"
+    if not path.exists():
+        if any(folder.glob("seed*")):
+            raise InputError(f"{path} is missing, so the run cannot be resumed. Give a new --output.")
+        return []
+    try:
+        stored = dict(yaml.safe_load(path.read_text(encoding="utf-8")))
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged, so the run cannot be resumed. Give a new --output.") from error
+    check_format(stored.get("format"), path)
+    before, now = _flatten(stored), _flatten(config.resolved())
+    changes = [
+        f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
+        for key in before | now
+        if before.get(key) != now.get(key) and key != "format"
+    ]
+    if not changes and about["source_weights_sha256"] != _digest(weights):
+        return [f"the content of source_weights ({weights}) differs"]
+    return changes[:5]
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
