@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from lightning_utilities.core.overrides import is_overridden
 from pytorch_lightning import LightningModule
@@ -12,6 +11,7 @@ from torchmetrics import Metric
 
 from pstl_lightning.loop import SearchLoop
 from pstl_lightning.search import Problem
+from pstl_lightning.search.sandbox import shadowed
 
 
 class TrainingStep:
@@ -34,26 +34,23 @@ class TrainingStep:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         return sum(self._backward[1:], self._backward[0]) if loss is None and self._backward else loss
 
+    def _note_log(self, *args: Any, **kwargs: Any) -> None:
+        self._logged.append((args, kwargs))
+
+    def _note_loss(self, loss: Tensor, *_: Any, **__: Any) -> None:
+        self._backward.append(loss)
+
     @contextmanager
     def _intercepted(self) -> Iterator[None]:
         trainer = self._loop.trainer
         with ExitStack() as stack:
             # A manual step calls these itself. A gradient scaler or a finite schedule would raise.
-            stack.enter_context(
-                patch.object(trainer.strategy, "optimizer_step", lambda _, closure, *__, **___: closure())
-            )
+            stack.enter_context(shadowed(trainer.strategy, optimizer_step=lambda _, step, *__, **___: step()))
             for config in trainer.lr_scheduler_configs:
-                stack.enter_context(patch.object(config.scheduler, "step", lambda *_, **__: None))
+                stack.enter_context(shadowed(config.scheduler, step=lambda *_, **__: None))
             for child in self._module.modules():
                 if hasattr(child, "manual_backward"):
-                    stack.enter_context(
-                        patch.object(child, "log", lambda *a, **k: self._logged.append((a, k)))
-                    )
-                    stack.enter_context(
-                        patch.object(
-                            child, "manual_backward", lambda loss, *_, **__: self._backward.append(loss)
-                        )
-                    )
+                    stack.enter_context(shadowed(child, log=self._note_log, manual_backward=self._note_loss))
             yield
 
     @contextmanager
@@ -80,7 +77,7 @@ class TrainingStep:
             with problem.scoring(), self._intercepted():
                 for batch in problem.train:
                     with (
-                        problem.isolated(batch) as data,
+                        problem.sandbox.isolated(batch) as data,
                         self._loop.trainer.precision_plugin.train_step_context(),
                     ):
                         self(data, batch.index)

@@ -99,6 +99,11 @@ class Layer:
         return (outputs if isinstance(self.module, nn.Linear) else outputs.movedim(1, -1)).flatten(0, -2)
 
 
+def names_of(layers: list[Layer]) -> list[str]:
+    """Return the searched parameters of some layers."""
+    return [name for layer in layers for name in layer.names]
+
+
 def _hooked(module: nn.Module, hook: Hook) -> Any:
     return module.register_forward_hook(
         lambda _, args, kwargs, output: hook((*args, *kwargs.values())[0], output), with_kwargs=True
@@ -177,7 +182,7 @@ def _is_ordinary(problem: Problem, layer: Layer, inputs: Tensor, outputs: Tensor
     rows, found = layer.input_rows(inputs), layer.output_rows(outputs).float()
     if rows.shape != (len(found), weight[0].numel()):
         return False
-    weights = (weight * problem.masks.get(layer.weight, 1)).flatten(1).float()
+    weights = (weight * problem.parameters.masks.get(layer.weight, 1)).flatten(1).float()
     expected = F.linear(rows, weights, None if bias is None else bias.float())
     # Wide enough for half precision.
     return expected.shape == found.shape and bool((expected - found).norm() <= 0.03 * torch.norm(found))

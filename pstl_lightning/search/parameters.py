@@ -1,8 +1,10 @@
-"""Which of a network's parameters a search may change."""
+"""Which of a network's parameters a search may change, and changing them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from pstl_lightning.errors import InputError
@@ -46,11 +48,42 @@ def layer_names(parameters: dict[str, Tensor]) -> list[str]:
     return [name for name, tensor in parameters.items() if name not in biases and tensor.numel()]
 
 
-def connection_masks(network: nn.Module, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the buffers named ``<parameter>_mask``: a search leaves a weight alone where its mask is 0."""
-    buffers = dict(network.named_buffers())
-    return {
-        name: mask != 0
-        for name, tensor in parameters.items()
-        if (mask := buffers.get(f"{name}_mask")) is not None and mask.shape == tensor.shape
-    }
+class SearchedParameters(dict[str, Tensor]):
+    """The parameters that :func:`select_parameters` gives, which can be set for a while or for good."""
+
+    def __init__(self, network: nn.Module, patterns: str | Sequence[str] | None = None) -> None:
+        super().__init__(select_parameters(network, patterns))
+        buffers = dict(network.named_buffers())
+        self.masks = {
+            name: mask != 0
+            for name, tensor in self.items()
+            if (mask := buffers.get(f"{name}_mask")) is not None and mask.shape == tensor.shape
+        }
+        """From the buffers named ``<parameter>_mask``: a weight is left alone where its mask is 0."""
+        self.originals: dict[str, Tensor] = {}
+        """The first values of the parameters that the search has changed."""
+
+    def copies(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Return copies of some parameters."""
+        return {name: self[name].detach().clone() for name in names}
+
+    def commit(self, weights: Mapping[str, Tensor]) -> None:
+        """Set some parameters for good, except where connections are absent."""
+        self.originals |= self.copies(name for name in weights if name not in self.originals)
+        self._assign(weights)
+
+    @contextmanager
+    def trying(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Set some parameters, and copy the old values back afterwards: undoing by arithmetic drifts."""
+        saved = self.copies(weights)
+        try:
+            self._assign(weights)
+            yield
+        finally:
+            self._assign(saved)
+
+    def _assign(self, weights: Mapping[str, Tensor]) -> None:
+        for name, value in weights.items():
+            self[name].copy_(
+                torch.where(self.masks[name], value, self[name]) if name in self.masks else value
+            )

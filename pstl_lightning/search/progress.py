@@ -35,7 +35,7 @@ class Progress:
         """Begin, or continue from the loaded state."""
         self._check({"parameters": list(problem.parameters)}, self._saved)
         saved = map_tensors(lambda tensor: tensor.to(problem.device), self._saved)
-        problem.originals = saved.get("originals", {})
+        problem.parameters.originals = saved.get("originals", {})
         with problem.scoring():
             self._live = problem, self._strategy.start(problem, saved.get("search"))
 
@@ -70,7 +70,7 @@ class Progress:
         changed = {
             name: float((problem.parameters[name].detach().to(first) - first).norm() / (first.norm() or 1))
             for name in problem.parameters
-            if (first := problem.originals.get(name)) is not None
+            if (first := problem.parameters.originals.get(name)) is not None
         }
         return {
             "candidates": sum(entry["candidates"] for entry in self.history),
@@ -89,7 +89,7 @@ class Progress:
             "parameters": list(problem.parameters),
             "history": list(self.history),
             "mark": self._mark,
-            "originals": dict(problem.originals),
+            "originals": dict(problem.parameters.originals),
             "search": search.state_dict(),
             "summary": self.summary(),
         }

@@ -49,7 +49,9 @@ class Scorer:
         """Return each mutation's fitness. For one that cannot get below ``bar``, it may be a lower bound."""
         problem = self._problem
         mine = mutations[problem.ranks.share(len(mutations))]
-        mutated = [m.apply(problem.parameters[m.tensor], problem.masks.get(m.tensor)) for m in mine]
+        mutated = [
+            m.apply(problem.parameters[m.tensor], problem.parameters.masks.get(m.tensor)) for m in mine
+        ]
         zero = total(torch.zeros((), device=problem.device), problem.train.first)
         totals, running = zero.repeat(len(mine)), list(range(len(mine)))
         # Reading a partial sum would make a GPU wait, which costs more than it saves.
@@ -71,7 +73,7 @@ class Scorer:
     def _fitness(
         self, cache: ActivationCache | None, batch: Batch, mutation: Mutation, mutated: Tensor
     ) -> Tensor:
-        if mutation.tensor in self._problem.masks:  # the one value then reaches only some weights
+        if mutation.tensor in self._problem.parameters.masks:  # the one value then reaches only some weights
             mutation = replace(mutation, draws="weight")
         if cache is not None:
             try:

@@ -21,7 +21,7 @@ _SURE, _TELLING = 1.3, 16
 
 def held_out(problem: Problem) -> Batches | None:
     """Return the validation data, if there is any that the fitness can score."""
-    batches = problem.validation()
+    batches = problem.data.validation()
     try:
         if batches is not None:
             problem.fitness(batches.first)
@@ -36,7 +36,7 @@ def _worse_beyond_noise(values: Tensor, others: Tensor) -> bool:
     return len(gaps) >= _TELLING and bool(gaps.mean() > _SURE * gaps.std() / math.sqrt(len(gaps)))
 
 
-class Judge:
+class AcceptanceTest:
     """Compares proposals with the given weights and with the best so far.
 
     A small validation set misleads, so a later proposal is preferred unless it is worse than the best beyond

@@ -54,7 +54,7 @@ def directions(
     return basis * (REACH / sample.square().sum(1).mean().sqrt().clamp_min(1e-20))
 
 
-def measure_units(problem: Problem, layer: Layer, is_last: bool) -> tuple[float, float]:
+def measure_scales(problem: Problem, layer: Layer, is_last: bool) -> tuple[float, float]:
     """Return the change of a layer's outputs that counts as large, and the fitness that counts as one nat.
 
     Inside a network the first is the outputs' spread. At its end the outputs may be all but zero, so it is

@@ -1,6 +1,6 @@
-"""The moving layers, grouped by the kind of noise that measures their slopes."""
+"""How slopes are estimated: the moving layers, grouped by the kind of noise that suits them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Protocol
@@ -13,11 +13,11 @@ from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.randomness import generator
 from pstl_lightning.search.replay.cache import ReplayCache
 from pstl_lightning.search.sample_fitness import SampleFitness
-from pstl_lightning.search.subspace.adam import Descent
-from pstl_lightning.search.subspace.basis import measure_units
-from pstl_lightning.search.subspace.layer_selection import FEW_DIRECTIONS, Plan
+from pstl_lightning.search.subspace.adam import Adam
+from pstl_lightning.search.subspace.basis import measure_scales
+from pstl_lightning.search.subspace.layer_selection import FEW_DIRECTIONS, Selection
 from pstl_lightning.search.subspace.output_noise import OutputNoise
-from pstl_lightning.search.subspace.parameterization import Entries, Move, Span
+from pstl_lightning.search.subspace.parameterization import Entries, Parameterization, Span
 from pstl_lightning.search.subspace.weight_noise import WeightNoise
 
 _STEPS = 16
@@ -25,25 +25,22 @@ _RIDGE = 4.0
 """Times ``pull``, the precision of a lone output layer's prior, per squared unit."""
 
 
-class Options(Protocol):
-    """The options of :class:`~pstl_lightning.search.Subspace`."""
+class Noise(Protocol):
+    """Estimates slopes from forward passes."""
 
-    population: int
-    steps: int | None
-    layers: int | None
-    directions: int
-    rate: float
-    pull: float
-    samples: int
-    rebuild: bool
+    def groups(self, first: int) -> Iterator[Any]:
+        """Yield the samples of step ``first`` and those after it, without end."""
+
+    def slopes(self, samples: Any, coefficients: list[Tensor], step: int, /) -> list[Tensor]:
+        """Return the fitness's slopes along each layer's coefficients."""
 
 
 @dataclass(frozen=True)
-class Team:
+class LayerGroup:
     """Layers that take their steps together."""
 
-    noise: OutputNoise | WeightNoise
-    moves: dict[str, Move]
+    noise: Noise
+    moves: dict[str, Parameterization]
     steps: int
     rate: float
     decay: float
@@ -51,11 +48,10 @@ class Team:
     candidates: int
     """Per step."""
 
-    def descend(self, generation: int, descents: dict[str, Descent]) -> dict[str, Descent]:
-        """Return the team's layers after a generation's steps."""
+    def descend(self, generation: int, descents: dict[str, Adam]) -> dict[str, Adam]:
+        """Return the layers' states after a generation's steps."""
         first, mine = generation * self.steps, [descents[name] for name in self.moves]
-        groups: Any = islice(self.noise.groups(first), self.steps)
-        for step, group in enumerate(groups, first):
+        for step, group in enumerate(islice(self.noise.groups(first), self.steps), first):
             slopes = self.noise.slopes(group, [descent.position for descent in mine], step)
             mine = [
                 descent.step(slope.add(descent.position, alpha=self.ridge), self.rate, move.unit, self.decay)
@@ -64,71 +60,76 @@ class Team:
         return dict(zip(self.moves, mine, strict=True))
 
 
-@dataclass(frozen=True)
-class Teams:
-    """Forms the teams. The network must hold the plan's starting weights."""
+Spans = dict[str, dict[str, Any]]
+"""Each layer's directions and scales, as they go into checkpoints."""
 
-    problem: Problem
-    options: Options
-    plan: Plan
-    spans: dict[str, dict[str, Any]]
-    """Each layer's directions and units. Those that are missing get measured and added."""
 
-    def form(self, layers: Sequence[Layer], training: ReplayCache) -> list[Team]:
-        """Give credit per sample to the layers that can take it, and one number per candidate to the rest."""
-        size = None if self.plan.objection else self.problem.train.first.size
+class MirroredNoise:
+    """Gives credit per sample to the layers that can take it, and one number per candidate to the rest.
+
+    The options are those of :class:`~pstl_lightning.search.Subspace`.
+    """
+
+    def __init__(
+        self, population: int, steps: int | None, directions: int, rate: float, pull: float, samples: int
+    ) -> None:
+        self.population, self.steps, self.directions = population, steps, directions
+        self.rate, self.pull, self.samples = rate, pull, samples
+
+    def form(
+        self, problem: Problem, selection: Selection, spans: Spans, training: ReplayCache
+    ) -> list[LayerGroup]:
+        """Group the moving layers, adding what ``spans`` lacks. The network holds the starting weights."""
+        size, layers = None if selection.objection else problem.train.first.size, selection.moving
         by_sample = [layer for layer in layers if layer.module is not None and layer.output_shape[0] == size]
-        teams = [self._by_sample(by_sample)] if by_sample else []
-        if others := [layer for layer in layers if layer not in by_sample]:
-            teams.append(self._by_candidate(others, training, alone=not teams))
-        return teams
-
-    def _by_sample(self, layers: list[Layer]) -> Team:
-        problem, options, pairs = self.problem, self.options, self.options.population // 2
-        noise = OutputNoise(problem, SampleFitness(problem), layers, options.samples, pairs)
-        # One layer at the end is a regression on fixed features, for which a plain ridge prior does best.
-        lone = len(layers) == 1
-        if layers[0].weight not in self.spans:
-            for layer, rows in zip(layers, noise.inputs(), strict=True):
-                self._measure(layer, rows, options.directions, whiten=not lone)
-        spans = {layer.weight: Span(problem, layer, **self.spans[layer.weight]) for layer in layers}
-        noise.prepare(list(spans.values()))
-        last = spans[layers[-1].weight]
-        ridge = lone * _RIDGE * options.pull * last.temperature / (problem.train.samples * last.unit**2)
-        steps, rate = self._pace(_STEPS if self.plan.traceable else _STEPS // 4)
-        return Team(
-            noise, dict(spans), steps, rate, 0 if ridge else options.pull, ridge, 2 * pairs * len(layers)
+        others, pairs, groups = (
+            [layer for layer in layers if layer not in by_sample],
+            self.population // 2,
+            [],
         )
 
-    def _by_candidate(self, layers: list[Layer], training: ReplayCache, alone: bool) -> Team:
-        problem, options, pairs = self.problem, self.options, self.options.population // 2
-        moves: dict[str, Move] = {}
-        for layer in layers:
-            if layer.module is None:
-                moves[layer.weight] = Entries(problem, layer)
-                continue
-            if layer.weight not in self.spans:
-                batches = next(grouped(problem.train, 4 * STEP_SAMPLES))
-                rows = layer.rows_of(problem, batches, 4096, generator(problem.seed, "rows"))
-                self._measure(layer, rows, min(options.directions, FEW_DIRECTIONS), whiten=True)
-            moves[layer.weight] = Span(problem, layer, **self.spans[layer.weight])
-        cheap = self.plan.traceable and all(layer.module is not None for layer in layers)
-        # Beside credit per sample these slopes are mostly noise, so they get one short step.
-        steps, rate = self._pace(_STEPS if cheap else 1) if alone else (1, options.rate / 4)
-        noise = WeightNoise(problem, list(moves.values()), training, pairs)
-        return Team(noise, moves, steps, rate, options.pull, 0, 2 * pairs)
+        def span(layer: Layer, rows: Tensor | None, most: int, whiten: bool) -> Span:
+            if rows is not None:
+                found = Span.of(problem, layer, rows, most, whiten)
+                unit, temperature = measure_scales(problem, layer, is_last=layer is layers[-1])
+                scales = {"unit": unit, "temperature": temperature}
+                spans[layer.weight] = {"basis": found.basis, "mean": found.mean, **scales}
+            return Span(problem, layer, **spans[layer.weight])
+
+        if by_sample:
+            noise = OutputNoise(problem, SampleFitness(problem), by_sample, self.samples, pairs)
+            # One layer at the end is a regression on fixed features, for which a plain ridge prior does best.
+            lone = len(by_sample) == 1
+            inputs = [None] * len(by_sample) if by_sample[0].weight in spans else noise.inputs()
+            own = [span(*pair, self.directions, not lone) for pair in zip(by_sample, inputs, strict=True)]
+            del inputs
+            noise.prepare(own)
+            ridge = (
+                lone * _RIDGE * self.pull * own[-1].temperature / (problem.train.samples * own[-1].unit ** 2)
+            )
+            pace = self._pace(_STEPS if selection.traceable else _STEPS // 4)
+            moves: dict[str, Parameterization] = {each.layer.weight: each for each in own}
+            groups.append(
+                LayerGroup(noise, moves, *pace, 0 if ridge else self.pull, ridge, 2 * pairs * len(own))
+            )
+        if others:
+            moves, most = {}, min(self.directions, FEW_DIRECTIONS)
+            for layer in others:
+                rows = None
+                if layer.module is not None and layer.weight not in spans:
+                    batches = next(grouped(problem.train, 4 * STEP_SAMPLES))
+                    rows = layer.rows_of(problem, batches, 4096, generator(problem.seed, "rows"))
+                moves[layer.weight] = (
+                    Entries(problem, layer) if layer.module is None else span(layer, rows, most, True)
+                )
+            cheap = selection.traceable and all(layer.module is not None for layer in others)
+            # Beside credit per sample these slopes are mostly noise, so they get one short step.
+            pace = (1, self.rate / 4) if groups else self._pace(_STEPS if cheap else 1)
+            weight_noise = WeightNoise(problem, list(moves.values()), training, pairs)
+            groups.append(LayerGroup(weight_noise, moves, *pace, self.pull, 0, 2 * pairs))
+        return groups
 
     def _pace(self, default: int) -> tuple[int, float]:
         """Return the steps of a generation and their size: fewer steps are longer."""
-        steps = self.options.steps or default
-        return steps, self.options.rate * max(_STEPS / steps, 1) ** 0.5
-
-    def _measure(self, layer: Layer, rows: Tensor, most: int, whiten: bool) -> None:
-        span = Span.of(self.problem, layer, rows, most, whiten)
-        unit, temperature = measure_units(self.problem, layer, is_last=layer.weight == self.plan.moving[-1])
-        self.spans[layer.weight] = {
-            "basis": span.basis,
-            "mean": span.mean,
-            "unit": unit,
-            "temperature": temperature,
-        }
+        steps = self.steps or default
+        return steps, self.rate * max(_STEPS / steps, 1) ** 0.5

@@ -1,6 +1,6 @@
 """Slopes from credit per sample: noise on a layer's outputs, judged sample by sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice
 from math import ceil, prod
 
@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from pstl_lightning.search.batches import STEP_SAMPLES, Batch, grouped, release_freed_memory, tensors_in
-from pstl_lightning.search.layers import Layer
+from pstl_lightning.search.layers import Layer, names_of
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.randomness import generator
 from pstl_lightning.search.replay.recorder import Tracer
 from pstl_lightning.search.replay.trace import Trace
 from pstl_lightning.search.subspace.parameterization import Span
 from pstl_lightning.search.subspace.perturbed_batch import (
-    CachedPart,
-    Part,
-    WholePart,
+    CachedBatch,
+    PerturbedBatch,
+    WholeBatch,
     layer_call,
     shows_layers,
 )
@@ -33,26 +33,26 @@ class OutputNoise:
     """Measures how each sample's outputs should move. The network must hold the spans' starting weights."""
 
     def __init__(
-        self, problem: Problem, fitness: Fitness, layers: Sequence[Layer], samples: int, pairs: int
+        self, problem: Problem, fitness: Fitness, layers: list[Layer], samples: int, pairs: int
     ) -> None:
         self._problem, self._fitness, self._layers, self._pairs = problem, fitness, layers, pairs
-        self._tracer = Tracer(problem, fitness, [name for layer in layers for name in layer.names])
+        self._tracer = Tracer(problem, fitness, names_of(layers))
         self._copies = ceil(samples / problem.train.samples) if self._is_augmented() else 1
         widest = max(prod(layer.output_shape[1:]) for layer in layers)
         self._samples = min(STEP_SAMPLES, ceil(_STEP_OUTPUTS / widest))
         self._traces: dict[tuple[int, int], Trace | None] = {}
         self._spans: list[Span] = []
-        self._kept: list[list[Part]] = []
+        self._kept: list[list[PerturbedBatch]] = []
         self._count = 0
         self._noise = torch.empty(0)
 
     def _is_augmented(self) -> bool:
         plain = self._problem.train.first
-        other = next(self._problem.augmented(1), plain)
+        other = next(self._problem.data.augmented(1), plain)
         return not all(map(torch.equal, tensors_in(plain.data), tensors_in(other.data)))
 
     def _groups(self) -> Iterator[list[Batch]]:
-        copies = map(self._problem.augmented, range(self._copies))
+        copies = map(self._problem.data.augmented, range(self._copies))
         for group in grouped(chain.from_iterable(copies), self._samples):
             yield group
             release_freed_memory()
@@ -90,18 +90,18 @@ class OutputNoise:
             self._count += 1
         self._traces.clear()
 
-    def _parts(self, group: list[Batch]) -> list[Part]:
-        parts: list[Part] = []
+    def _parts(self, group: list[Batch]) -> list[PerturbedBatch]:
+        parts: list[PerturbedBatch] = []
         for batch in group:
             trace = self._traces.pop((batch.copy, batch.index), None) or self._trace(batch)
             if trace is not None:
-                parts.append(CachedPart(self._problem, self._spans, trace, batch.size))
-            elif (whole := WholePart(self._problem, self._fitness, self._spans, batch)).usable:
+                parts.append(CachedBatch(self._problem, self._spans, trace, batch.size))
+            elif (whole := WholeBatch(self._problem, self._fitness, self._spans, batch)).usable:
                 parts.append(whole)
-        cached = [part for part in parts if isinstance(part, CachedPart)]
+        cached = [part for part in parts if isinstance(part, CachedBatch)]
         return [cached[0]] if 1 < len(cached) == len(parts) and cached[0].absorb(cached[1:]) else parts
 
-    def groups(self, first: int) -> Iterator[list[Part]]:
+    def groups(self, first: int) -> Iterator[list[PerturbedBatch]]:
         """Yield the samples of step ``first`` and those after it, round and round."""
         start = first % self._count
         while True:
@@ -110,7 +110,7 @@ class OutputNoise:
                 yield from map(self._parts, islice(self._groups(), max(start, len(self._kept)), None))
             start = 0
 
-    def slopes(self, parts: list[Part], coefficients: list[Tensor], step: int) -> list[Tensor]:
+    def slopes(self, parts: list[PerturbedBatch], coefficients: list[Tensor], step: int) -> list[Tensor]:
         """Return the mean fitness's slopes along each span's coefficients, from mirrored noises."""
         if not parts:
             return [torch.zeros_like(values) for values in coefficients]

@@ -15,7 +15,7 @@ from pstl_lightning.search.subspace.basis import REACH, directions
 _FEW_WEIGHTS = 4096
 
 
-class Move(Protocol):
+class Parameterization(Protocol):
     """A map from coefficients to a layer's weights. Zeros leave the layer as it starts."""
 
     shape: tuple[int, ...]
@@ -40,8 +40,8 @@ class Span:
     ) -> None:
         self.temperature = temperature
         self.layer, self.basis, self.mean, self.unit = layer, basis, mean, unit
-        self._start = problem.weights(layer.names)
-        mask = problem.masks.get(layer.weight)
+        self._start = problem.parameters.copies(layer.names)
+        mask = problem.parameters.masks.get(layer.weight)
         self.mask = None if mask is None else mask.flatten(1)
         self.shape: tuple[int, ...] = (basis.shape[1] + 1, len(self._start[layer.weight]))
 
@@ -85,7 +85,7 @@ class Entries:
     unit = 1.0
 
     def __init__(self, problem: Problem, layer: Layer) -> None:
-        self._start = problem.weights(layer.names)
+        self._start = problem.parameters.copies(layer.names)
         weight = self._start[layer.weight].float()
         size = float(weight.square().mean().sqrt()) or (weight[0].numel() if weight.ndim else 1) ** -0.5
         self._scales: dict[str, Tensor | float] = {}
@@ -112,7 +112,7 @@ def _added(start: Mapping[str, Tensor], changes: Mapping[str, Tensor]) -> dict[s
     return {name: (start[name] + change).to(start[name].dtype) for name, change in changes.items()}
 
 
-def weights_at(moves: Sequence[Move], coefficients: Sequence[Tensor]) -> dict[str, Tensor]:
+def weights_at(moves: Sequence[Parameterization], coefficients: Sequence[Tensor]) -> dict[str, Tensor]:
     """Return the parameters of several layers."""
     layers = (move.weights(values) for move, values in zip(moves, coefficients, strict=True))
     return {name: tensor for weights in layers for name, tensor in weights.items()}

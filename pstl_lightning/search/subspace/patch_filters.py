@@ -7,7 +7,6 @@ every training sample serves as held-out evidence.
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +17,12 @@ from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.randomness import generator
 from pstl_lightning.search.replay.recorder import Tracer
+from pstl_lightning.search.sample_fitness import SampleFitness
 from pstl_lightning.search.subspace.basis import REACH, smooth
+from pstl_lightning.search.subspace.layer_selection import Selection
 from pstl_lightning.search.subspace.parameterization import Span
-from pstl_lightning.search.subspace.perturbed_batch import CachedPart, shows_layers
+from pstl_lightning.search.subspace.perturbed_batch import CachedBatch, shows_layers
+from pstl_lightning.search.subspace.starts import Proposal, Start
 
 _MOST_CONVOLUTIONS, _MOST_OUTPUTS, _MOST_FEATURES, _MOST_PATCH = 4, 256, 2**15, 2400
 _LEAST_SAMPLES, _SAMPLES, _PATCHES = 20, 1000, 6000
@@ -28,21 +30,21 @@ _SURE = 1.0
 """Standard errors by which a proposal has to beat the trained layers. More would miss gains of 5 points."""
 
 
-@dataclass(frozen=True)
-class Proposal:
-    """New weights, empty if the trained layers stay, and the evidence in words."""
+class PatchFilters(Start):
+    """Rebuilds the last convolutions of a shallow network, and with them the dense layers that move."""
 
-    weights: dict[str, Tensor] = field(default_factory=dict)
-    note: str | None = None
+    def propose(self, problem: Problem, selection: Selection) -> Proposal:
+        dense = [layer for layer in selection.moving if problem.parameters[layer.weight].ndim == 2]
+        possible = dense and selection.traceable and not selection.objection
+        return _propose(problem, selection.layers, dense) if possible else Proposal()
 
 
-def propose(problem: Problem, fitness: Fitness, layers: list[Layer], dense: list[Layer]) -> Proposal:
-    """Try rebuilding the last convolutions of a shallow network, and with them the ``dense`` layers."""
+def _propose(problem: Problem, layers: list[Layer], dense: list[Layer]) -> Proposal:
     convolutions = [layer for layer in layers[: -len(dense)] if problem.parameters[layer.weight].ndim > 1]
     batches = next(grouped(problem.train, _SAMPLES))
     if not _is_shallow(problem, convolutions, dense) or sum(batch.size for batch in batches) < _LEAST_SAMPLES:
         return Proposal()
-    targets = _wanted_outputs(problem, fitness, dense[-1], batches)
+    targets = _wanted_outputs(problem, SampleFitness(problem), dense[-1], batches)
     if targets is None:
         return Proposal()
 
@@ -80,6 +82,7 @@ def propose(problem: Problem, fitness: Fitness, layers: list[Layer], dense: list
         f"The result owes {owes} to the source: filters rebuilt from the target had "
         f"{float(gains[best].mean() / kept.mean()):.0%} less leave-one-out error "
         f"({float(sureness[best]):.1f} standard errors), so the later layers were replaced.",
+        [layer.weight for layer in layers if layer.weight in weights],
     )
 
 
@@ -119,7 +122,7 @@ def _wanted_outputs(problem: Problem, fitness: Fitness, head: Layer, batches: li
             if not shows_layers(trace := tracer(batch), [head], batch.size):
                 return None
             noises = torch.cat([probes, -probes])[:, None].expand(-1, batch.size, -1)
-            values, _ = CachedPart(problem, [span], trace, batch.size).perturb(
+            values, _ = CachedBatch(problem, [span], trace, batch.size).perturb(
                 [probes.new_zeros(span.shape)], 0, noises
             )
             pulls.append((values[width:] - values[:width]).T)
@@ -158,7 +161,7 @@ def _filters_from_patches(
     for _ in range(10):  # spherical k-means
         likeness, nearest = (whitened @ centres.T).max(1)
         centres = F.normalize(centres + (F.one_hot(nearest, len(old)) * likeness[:, None]).T @ whitened)
-    filters = _contrast(centres @ whitening) * problem.masks.get(
+    filters = _contrast(centres @ whitening) * problem.parameters.masks.get(
         layer.weight, patches.new_ones(len(old), 1)
     ).flatten(1)
     # As strong as the old filters, which is what any normalisation after them expects.

@@ -19,7 +19,7 @@ Answer = tuple[Tensor, Callable[[Tensor], Tensor]]
 """Fitness as (noises, samples), and a function from the outputs' estimated slopes to the coefficients'."""
 
 
-class Part(Protocol):
+class PerturbedBatch(Protocol):
     """Samples that are scored together. The network must hold the weights that the spans start from."""
 
     size: int
@@ -35,7 +35,7 @@ class Part(Protocol):
         """Score the samples once for each of ``noises`` on the outputs of ``spans[layer]``."""
 
 
-class WholePart:
+class WholeBatch:
     """A batch scored by whole forward passes."""
 
     def __init__(self, problem: Problem, fitness: Fitness, spans: Sequence[Span], batch: Batch) -> None:
@@ -100,7 +100,7 @@ def shows_layers(trace: Trace, layers: Sequence[Layer], size: int) -> bool:
     return trace.obstacle is None and all(shows(layer.weight) for layer in layers)
 
 
-class CachedPart:
+class CachedBatch:
     """Samples scored from the end of their trace, all noises at once.
 
     A linear layer whose input no search changes is not run again: its output is the cached one plus the
@@ -186,7 +186,7 @@ class CachedPart:
             _run(call, values)
         return values[self._result].float()
 
-    def absorb(self, others: Sequence["CachedPart"]) -> bool:
+    def absorb(self, others: Sequence["CachedBatch"]) -> bool:
         """Take other parts' samples into this one, if that gives each sample the same fitness."""
         parts, alone = [self, *others], (self._values, self._fixed, self.size)
         try:

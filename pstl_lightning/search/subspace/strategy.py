@@ -7,16 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from pstl_lightning.search.layers import find_layers
+from pstl_lightning.search.layers import Layer, find_layers, names_of
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.replay.cache import ReplayCache
 from pstl_lightning.search.sample_fitness import SampleFitness
 from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, require_at_least
-from pstl_lightning.search.subspace.acceptance import Judge, held_out
-from pstl_lightning.search.subspace.adam import Descent
-from pstl_lightning.search.subspace.layer_groups import Teams
-from pstl_lightning.search.subspace.layer_selection import Plan
+from pstl_lightning.search.subspace.acceptance import AcceptanceTest, held_out
+from pstl_lightning.search.subspace.adam import Adam
+from pstl_lightning.search.subspace.layer_groups import MirroredNoise, Spans
+from pstl_lightning.search.subspace.layer_selection import LastLayers, Selection
 from pstl_lightning.search.subspace.parameterization import weights_at
+from pstl_lightning.search.subspace.patch_filters import PatchFilters
+from pstl_lightning.search.subspace.starts import Proposal, ScaledOutput, Start
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,9 @@ class Subspace(Strategy):
     """Move the last layers along the directions in which their inputs vary, guided by mirrored noise.
 
     It uses forward passes only, and never leaves weights that validate worse than those it was given.
+
+    It has four parts, which a subclass may swap: :meth:`starts`, :meth:`selector`, :meth:`estimator` and
+    :attr:`acceptance`.
 
     Args:
         generations: How many generations the CLI runs. In your own Trainer, ``max_epochs`` decides.
@@ -38,6 +43,9 @@ class Subspace(Strategy):
         rebuild: Let filters made from the target's patches replace those of a shallow network, if
             held-out evidence favours them.
     """
+
+    acceptance: type[AcceptanceTest] = AcceptanceTest
+    """What decides whether the network takes a generation's weights."""
 
     def __init__(
         self,
@@ -63,6 +71,42 @@ class Subspace(Strategy):
         """Begin or continue a search."""
         return _SubspaceSearch(self, problem, state)
 
+    def starts(self) -> list[Start]:
+        """Return the starting points to try, in order."""
+        return [PatchFilters(), ScaledOutput()] if self.rebuild else [ScaledOutput()]
+
+    def selector(self) -> LastLayers:
+        """Return what chooses the layers that move."""
+        return LastLayers(self.layers)
+
+    def estimator(self) -> MirroredNoise:
+        """Return what estimates their slopes."""
+        return MirroredNoise(self.population, self.steps, self.directions, self.rate, self.pull, self.samples)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What the search moves, and from where. It holds tensors and primitives, for checkpoints."""
+
+    moving: list[str]
+    objection: str | None
+    traceable: bool
+    start: dict[str, Tensor]
+    rebuilt: list[str]
+    note: str | None
+
+    @classmethod
+    def make(cls, options: Subspace, problem: Problem, layers: list[Layer]) -> "_Plan":
+        chosen, proposal, note = options.selector().select(problem, layers), Proposal(), None
+        for start in options.starts():
+            proposal = start.propose(problem, chosen)
+            note = proposal.note or note
+            if proposal.weights:
+                break
+        weights = problem.parameters.copies(names_of(chosen.moving)) | proposal.weights
+        moving = [layer.weight for layer in chosen.moving]
+        return cls(moving, chosen.objection, chosen.traceable, weights, proposal.rebuilt, note)
+
 
 @dataclass(frozen=True)
 class _Standing:
@@ -77,46 +121,51 @@ class _Standing:
 
 
 class _SubspaceSearch(Search):
-    """Each generation takes some steps and offers their running average to the judge."""
+    """Each generation takes some steps and offers their running average to the acceptance test."""
 
     def __init__(self, options: Subspace, problem: Problem, state: dict[str, Any] | None) -> None:
         self._options, self._problem = options, problem
         layers = find_layers(problem, problem.train.first)
-        plan = Plan(**state["plan"]) if state else Plan.make(problem, layers, options.layers, options.rebuild)
+        plan = _Plan(**state["plan"]) if state else _Plan.make(options, problem, layers)
         self._plan, self._layers = plan, [layer for layer in layers if layer.weight in plan.moving]
+        self._selection = Selection(layers, self._layers, plan.objection, plan.traceable)
         self._validation, self._room = held_out(problem), problem.budget.left
         self._judged = (self._validation or problem.train).checksum
-        self._spans: dict[str, dict[str, Any]] = state["spans"] if state else {}
+        self._spans: Spans = state["spans"] if state else {}
         self._fill_caches()
         if state:
             self._standing = _Standing(**state["standing"])
             if not math.isclose(state.get("judged", self._judged), self._judged, rel_tol=1e-6):
                 self._standing = self._stand(self._standing.accepted)
-            self._descents = {name: Descent(**descent) for name, descent in state["descents"].items()}
+            self._descents = {name: Adam(**descent) for name, descent in state["descents"].items()}
         else:
             self._standing = self._stand(accepted=False)
-            moves = (pair for team in self._teams for pair in team.moves.items())
-            self._descents = {name: Descent.at_rest(move.shape, problem.device) for name, move in moves}
+            moves = (pair for group in self._groups for pair in group.moves.items())
+            self._descents = {name: Adam.at_rest(move.shape, problem.device) for name, move in moves}
         because = f", because {plan.objection}" if plan.objection else ""
         log.info("Subspace takes credit %s%s.", self.findings().credit, because)
 
     def _fill_caches(self) -> None:
         problem, plan = self._problem, self._plan
         problem.budget.left = self._room
-        names = [name for layer in self._layers for name in layer.names]
+        names = names_of(self._layers)
         fitness = problem.fitness if plan.objection else SampleFitness(problem).exact
         lenient = self._validation is not None and not plan.objection
-        self._judge = Judge(problem, fitness, self._validation or problem.train, names, lenient)
+        self._test = self._options.acceptance(
+            problem, fitness, self._validation or problem.train, names, lenient
+        )
         self._training = ReplayCache(problem, problem.fitness, names)
         with problem.trying(plan.start):
-            self._teams = Teams(problem, self._options, plan, self._spans).form(self._layers, self._training)
+            self._groups = self._options.estimator().form(
+                problem, self._selection, self._spans, self._training
+            )
 
     def _stand(self, accepted: bool) -> _Standing:
-        problem, values = self._problem, self._judge.whole()
+        problem, values = self._problem, self._test.whole()
         held = given = float(values.mean())
         if accepted:
-            with problem.trying(problem.originals):
-                given = float(self._judge.whole().mean())
+            with problem.trying(problem.parameters.originals):
+                given = float(self._test.whole().mean())
         training = problem.mean_fitness(problem.train) if self._validation else held
         return _Standing(given, values, held, training, accepted)
 
@@ -124,14 +173,14 @@ class _SubspaceSearch(Search):
         problem, plan, standing = self._problem, self._plan, self._standing
         descents, proposal = dict(self._descents), dict[str, Tensor]()
         with problem.trying(plan.start):
-            for team in self._teams:
+            for group in self._groups:
                 with problem.trying(proposal):
-                    descents |= team.descend(generation, descents)
+                    descents |= group.descend(generation, descents)
                 proposal |= weights_at(
-                    [*team.moves.values()], [descents[name].average for name in team.moves]
+                    [*group.moves.values()], [descents[name].average for name in group.moves]
                 )
             output = self._layers[-1].names if plan.traceable else []
-            if verdict := self._judge.choose(proposal, output, standing.given, standing.best):
+            if verdict := self._test.choose(proposal, output, standing.given, standing.best):
                 proposal, values = verdict
                 training = held = float(values.mean())
                 if self._validation:
@@ -147,7 +196,7 @@ class _SubspaceSearch(Search):
             rebuilt = plan.rebuilt and not self._standing.accepted
             change = f"{', '.join(plan.rebuilt)}: rebuild" if rebuilt else f"{', '.join(plan.moving)}: move"
         self._descents, self._standing = descents, standing
-        candidates = sum(team.steps * team.candidates for team in self._teams)
+        candidates = sum(group.steps * group.candidates for group in self._groups)
         return Outcome(standing.training, change, candidates, standing.held if self._validation else None)
 
     def refresh(self) -> None:

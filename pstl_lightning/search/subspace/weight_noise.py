@@ -10,7 +10,7 @@ from pstl_lightning.search.batches import STEP_SAMPLES, Batch, grouped
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.randomness import generator
 from pstl_lightning.search.replay.cache import ReplayCache
-from pstl_lightning.search.subspace.parameterization import Move, weights_at
+from pstl_lightning.search.subspace.parameterization import Parameterization, weights_at
 
 _NOISE = 0.1
 
@@ -18,7 +18,9 @@ _NOISE = 0.1
 class WeightNoise:
     """Compares mirrored pairs of candidates on the same samples."""
 
-    def __init__(self, problem: Problem, moves: Sequence[Move], replays: ReplayCache, pairs: int) -> None:
+    def __init__(
+        self, problem: Problem, moves: Sequence[Parameterization], replays: ReplayCache, pairs: int
+    ) -> None:
         self._problem, self._moves, self._replays, self._pairs = problem, moves, replays, pairs
         self._count = sum(1 for _ in grouped(problem.train, STEP_SAMPLES))
 

@@ -10,8 +10,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from pstl_lightning.search import Subspace
 from pstl_lightning.search.layers import find_layers
 from pstl_lightning.search.sample_fitness import SampleFitness
+from pstl_lightning.search.subspace.acceptance import AcceptanceTest
+from pstl_lightning.search.subspace.layer_groups import MirroredNoise
+from pstl_lightning.search.subspace.layer_selection import LastLayers
 from pstl_lightning.search.subspace.output_noise import OutputNoise
 from pstl_lightning.search.subspace.parameterization import Span, weights_at
+from pstl_lightning.search.subspace.starts import Proposal, Start
 from tests.search.greedy.test_scorer import Custom, build
 from tests.toys import blobs, cnn, differing, loader, mean_loss, problem_for, run, weights_of
 
@@ -165,3 +169,33 @@ def test_a_fitness_that_is_never_finite_leaves_the_weights_alone():
     network = cnn()
     run(Subspace(), problem_for(network, loss=lambda out, y: (out[:, 0] * torch.nan).mean()), 2)
     assert not differing(weights_of(cnn()), weights_of(network))
+
+
+def test_each_part_can_be_swapped():
+    class Ones(Start):
+        def propose(self, problem, selection):
+            return Proposal({"1.bias": torch.ones(16)}, "From ones.")
+
+    class Refusing(AcceptanceTest):
+        def choose(self, *_):
+            return None
+
+    class Mine(Subspace):
+        def starts(self):
+            return [Ones()]
+
+        def selector(self):
+            return LastLayers(1)
+
+        def estimator(self):
+            return MirroredNoise(population=4, steps=3, directions=8, rate=0.05, pull=0, samples=60)
+
+    network = mlp()
+    search, outcomes = run(Mine(), problem_for(network), 6)
+    assert network[1].bias.eq(1).all() and search.findings().notes == ["From ones."]
+    assert differing(weights_of(mlp()), weights_of(network)) == {"1.bias", "3.weight", "3.bias"}
+    assert outcomes[0].candidates == 12
+
+    Mine.acceptance, network = Refusing, mlp()
+    run(Mine(), problem_for(network), 6)
+    assert not differing(weights_of(mlp()), weights_of(network))
