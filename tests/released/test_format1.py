@@ -1,0 +1,93 @@
+"""Runs that release 0.1.0 stored still open. ``make_format1.py`` made them, and says what they hold."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+
+from pstl_lightning.cli import main
+from pstl_lightning.networks.backbones import OWN_NETWORKS
+from pstl_lightning.transfer.comparison import number
+from pstl_lightning.transfer.report.page import write_report
+from tests.released.narrow import NarrowCifarNet
+
+STORED = ["--config", "finished/config.yaml", "--ckpt_path", "finished/model.ckpt"]
+
+
+@pytest.fixture(autouse=True, params=["images", "health", "chips"])
+def _in_the_domains_folder(request, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).parent / "format1" / f"{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(OWN_NETWORKS, "cifarnet", NarrowCifarNet)
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def resume(folder, config="task.yaml"):
+    main(["fit", "--config", config, "--output", folder, "--resume", "true"])
+    [run] = read(f"{folder}/results.json")["runs"]
+    return run
+
+
+def mark_first_epoch(last):
+    """Put a value into a checkpoint's curve, which a stage that started over would not have."""
+    checkpoint = torch.load(last, weights_only=True)
+    [point] = checkpoint["callbacks"]["Journal"]["points"]
+    point["mark"] = 7.0
+    torch.save(checkpoint, last)
+    return point
+
+
+def test_test_gives_the_released_scores(capsys):
+    main(["test", *STORED])
+    scores, released = json.loads(capsys.readouterr().out), read("test.json")
+
+    logged = released.pop("logged")
+    assert scores["metric"] == released.pop("metric")
+    assert {name: scores[name] for name in released} == pytest.approx(released, rel=1e-5)
+    assert {name: scores["logged"][name] for name in logged} == pytest.approx(logged, rel=1e-5)
+
+
+def test_predict_gives_the_released_predictions():
+    main(["predict", *STORED, "--output", "now.csv"])
+
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("predictions.csv"), rtol=1e-4)
+
+
+def test_export_gives_the_released_weights():
+    main(["export", *STORED, "--output", "now.safetensors"])
+
+    now, released = map(safetensors.torch.load_file, ("now.safetensors", "finished/model.safetensors"))
+    torch.testing.assert_close(now, released, rtol=0, atol=0)
+
+
+def test_the_report_can_be_written_again():
+    [run] = read("finished/results.json")["runs"]
+    page = write_report(Path("finished")).read_text()
+
+    assert number(run["test_full"]) in page and "search stage" in page and "target stage" in page
+
+
+def test_resuming_a_finished_run_keeps_its_results():
+    [released] = read("finished/results.json")["runs"]
+
+    assert resume("finished", "finished/config.yaml").items() >= released.items()
+
+
+@pytest.mark.parametrize("stage", ["search", "target"])
+def test_an_interrupted_run_goes_on_from_its_checkpoint_to_the_released_score(stage):
+    [last] = Path(f"in_{stage}").rglob("last.ckpt")
+    first = mark_first_epoch(last)
+    run, [released] = resume(f"in_{stage}"), read("finished/results.json")["runs"]
+
+    [curve] = read(last.with_name("stage.json"))["curves"].values()
+    assert curve[0] == first and [point["step"] for point in curve] == [1, 2, 3]
+    assert run["test_full"] == pytest.approx(released["test_full"], rel=1e-3)
+    assert not last.exists()
