@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 
 from pstl_lightning import ImageClassifier, ParameterSearch
 from pstl_lightning.transfer.storage.weights import export_safetensors
+from tests.health_samples import Study
 from tests.image_samples import mnist_files
 from tests.toys import QUIET, Classifier, loader, mean_loss
 
@@ -80,6 +81,13 @@ def test_images(tmp_path):
     exec(loading, names)
     assert names["classes"] == ["cat", "dog"]
     assert names["network"].fc.weight.equal(module.network.fc.weight)
+
+
+def test_your_cohort():
+    study = Study.simulate(".")
+    [scores] = run_page("docs/your-cohort.md")["scores"]
+    scaled = (study.outcomes - study.outcomes.median()).abs() / (study.outcomes.max() - study.outcomes.min())
+    assert scores["test_mae"] < 0.8 * scaled.mean().mean()
 
 
 def test_the_search_lowers_a_cost_that_fine_tuning_cannot_follow():

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import pytorch_lightning as pl
@@ -38,7 +39,10 @@ def test_the_step_runs_only_after_the_hooks_that_prepare_it():
         def loss(self, batch):
             return F.cross_entropy(self(batch[0]), batch[1], label_smoothing=self.smoothing)
 
-    fit(Prepared(mlp()))
+    module = Prepared(mlp())
+    search, _ = fit(module)
+    smoothed = mean_loss(module, loader(), partial(F.cross_entropy, label_smoothing=0.1))
+    assert search.history[-1]["fitness"] == pytest.approx(smoothed, rel=1e-4)
 
 
 def test_hooks_cannot_change_the_cached_batches():
@@ -103,7 +107,7 @@ def test_a_loss_that_the_module_kept_can_be_pickled():
     module = Keeping(mlp())
     module.seen = {"loss": []}
     fit(module)
-    assert pickle.loads(pickle.dumps(module.seen)) == module.seen
+    assert module.seen["loss"] and pickle.loads(pickle.dumps(module.seen)) == module.seen
 
 
 def test_lazy_layers_are_built_first():
@@ -118,7 +122,10 @@ def test_expanded_buffers_and_sparse_or_missing_batches_are_accepted():
 
     module = Graph(mlp())
     module.register_buffer("gain", torch.ones(3).expand(2, 3))
-    fit(module, DataLoader([None, *([x, y, torch.eye(len(y)).to_sparse()] for x, y in loader())], None))
+    batches = [None, *([x, y, torch.eye(len(y)).to_sparse()] for x, y in loader())]
+    search, _ = fit(module, DataLoader(batches, None))
+    assert search.history[-1]["fitness"] == pytest.approx(mean_loss(module, loader()), rel=1e-4)
+    assert mean_loss(module, loader()) < mean_loss(mlp(), loader())
 
 
 def test_a_frozen_dataclass_is_copied_like_any_batch():
