@@ -1,84 +1,65 @@
-"""Coordinates, from 0 to 100, for the charts that the report draws."""
+"""The report's charts, as SVG images that suit a light page and a dark one."""
 
+import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from matplotlib import style
+from matplotlib.figure import Figure
 
 from pstl_lightning.callbacks.history import Point
 from pstl_lightning.transfer.comparison import Comparison
 
+COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#65a30d", "#64748b")
+"""A colour for each seed, in turn."""
+_GREY, _TONES = "#778291", {"better": "#059669", "worse": "#dc2626"}
 _MOST_CHARTS = 4
-_MOST_POINTS = 200
+_STYLE = {
+    **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _GREY),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "text.parse_math"), False),
+    "axes.formatter.limits": (-3, 4),
+    "svg.fonttype": "none",
+}
 
 
-@dataclass(frozen=True)
-class CurveChart:
-    """One logged value against the step, with an SVG polyline per seed."""
-
-    name: str
-    low: float
-    high: float
-    steps: int
-    lines: list[str]
-
-
-@dataclass(frozen=True)
-class DifferenceBar:
-    """Where a row's mean, interval and seeds lie on an axis whose middle is fine-tuning, and right better."""
-
-    label: str
-    verdict: str
-    text: str
-    mean: float
-    start: float
-    end: float
-    seeds: list[float]
-
-
-def curve_charts(seeds: Sequence[Sequence[Point]]) -> list[CurveChart]:
-    """Return charts of the first few values that were logged more than once."""
+@style.context(["default", _STYLE])
+def curve_charts(seeds: Sequence[Sequence[Point]]) -> dict[str, bytes]:
+    """Return charts, by name, of the first few values that were logged more than once. A line is a seed."""
     names = {name for points in seeds for point in points for name in point} - {"step", "candidates"}
-    charts = []
+    charts: dict[str, bytes] = {}
     for name in sorted(names, key=lambda name: ("fitness" not in name, "loss" not in name, name)):
-        series = [
-            [(point["step"], point[name]) for point in points if isinstance(point.get(name), int | float)]
-            for points in seeds
-        ]
-        if max(map(len, series)) < 2:
-            continue
-        values = [value for own in series for _, value in own]
-        low, high, steps = min(values), max(values), max(own[-1][0] for own in series if own)
-        lines = [
-            " ".join(
-                f"{_scale(step, 1, steps):.1f},{100 - _scale(value, low, high):.1f}"
-                for step, value in [*own[:: 1 + len(own) // _MOST_POINTS], *own[-1:]]
-            )
-            for own in series
-        ]
-        charts.append(CurveChart(name, low, high, steps, lines))
-    return charts[:_MOST_CHARTS]
+        series = [{p["step"]: p[name] for p in own if isinstance(p.get(name), int | float)} for own in seeds]
+        if max(map(len, series)) > 1 and len(charts) < _MOST_CHARTS:
+            figure = Figure(figsize=(2.7, 1.7))
+            axes = figure.add_axes((0.23, 0.15, 0.72, 0.73))
+            axes.set_prop_cycle(color=COLOURS)
+            for values in series:
+                axes.plot(list(values), list(values.values()))
+            axes.locator_params(nbins=4)
+            axes.locator_params("x", integer=True)
+            charts[name] = _svg(figure)
+    return charts
 
 
-def difference_chart(comparison: Comparison) -> list[DifferenceBar]:
-    """Return a bar for each row that has a difference from fine-tuning."""
-    if comparison.reference is None:
-        return []
-    sign = 1 if comparison.mode == "max" else -1
-    rows = []
-    for line in comparison.lines:
-        if line.difference is not None and line.difference.mean is not None:
-            mean, margin = sign * line.difference.mean, line.difference.margin or 0.0
-            seeds = [
-                sign * (run["test_full"] - comparison.reference.runs[seed]["test_full"])
-                for seed, run in line.runs.items()
-            ]
-            rows.append((line, line.difference.text("+"), [mean, mean - margin, mean + margin, *seeds]))
-    reach = 1.05 * max((abs(value) for *_, values in rows for value in values), default=0.0)
-    bars = []
-    for line, text, values in rows:
-        mean, start, end, *seeds = (round(_scale(value, -reach, reach), 2) for value in values)
-        bars.append(DifferenceBar(line.row.label, line.verdict, text, mean, start, end, seeds))
-    return bars
+@style.context(["default", _STYLE])
+def difference_chart(comparison: Comparison) -> bytes | None:
+    """Return a chart of each row's difference from fine-tuning: its mean, its interval and its seeds."""
+    rows = [(line, own) for line in comparison.lines if (own := line.difference) and own.mean is not None]
+    if not rows or comparison.reference is None:
+        return None
+    figure = Figure(figsize=(7, 0.7 + 0.3 * len(rows)), layout="constrained")
+    axes, reference = figure.subplots(), comparison.reference.runs
+    axes.axvline(0, color=_GREY, linewidth=0.8)
+    for at, (line, difference) in enumerate(rows):
+        colour, paired = _TONES.get(line.verdict, _GREY), line.runs.keys() & reference
+        seeds = [line.runs[seed]["test_full"] - reference[seed]["test_full"] for seed in paired]
+        axes.plot(seeds, [at] * len(seeds), "|", color=colour, markersize=10, alpha=0.6)
+        axes.errorbar(difference.mean or 0, at, xerr=difference.margin, fmt="o", color=colour)
+    axes.set_yticks(range(len(rows)), [line.row.label for line, _ in rows])
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="← worse     test_full minus finetune's     better →")
+    axes.xaxis.set_inverted(comparison.mode == "min")
+    return _svg(figure)
 
 
-def _scale(value: float, low: float, high: float) -> float:
-    return 50.0 if high == low else 100 * (value - low) / (high - low)
+def _svg(figure: Figure) -> bytes:
+    figure.savefig(image := io.BytesIO(), format="svg", transparent=True, metadata={"Date": None})
+    return image.getvalue()

@@ -1,14 +1,12 @@
 """``report.html``: one offline page, made from what the run folder holds."""
 
 import base64
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pstl_lightning.transfer.comparison import Comparison, Estimate, Line, number
-from pstl_lightning.transfer.report.charts import curve_charts, difference_chart
 from pstl_lightning.transfer.storage.formats import read_json, write_text
 
 _VERDICTS = {
@@ -22,21 +20,25 @@ _VERDICTS = {
 
 def write_report(folder: Path) -> Path:
     """Write the report of the run in ``folder``, and return its path."""
+    from pstl_lightning.transfer.report import charts  # matplotlib would slow every command's start.
+
     results = read_json(folder / "results.json")
     comparison = Comparison(results["metric"], results["mode"], results["runs"])
     searches = [line for line in comparison.lines if line.row.strategy]
+    # The rows search and pstl share their search.
+    first_searches = {line.row.strategy: line for line in reversed(searches)}
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
+    templates.filters["base64"] = lambda image: base64.b64encode(image).decode()
     page = templates.get_template("report.html.j2").render(
         name=folder.resolve().name,
         comparison=comparison,
         answers=[_answer(line, comparison) for line in searches or comparison.lines[:1]],
-        differences=difference_chart(comparison),
-        curves=_curves(folder, comparison),
-        changes={
-            line.row.label: _changes(line) for line in searches if _is_first_with_strategy(line, searches)
-        },
+        differences=charts.difference_chart(comparison),
+        curves={title: charts.curve_charts(seeds) for title, seeds in _curves(folder, comparison).items()},
+        colours=charts.COLOURS,
+        changes={line.row.label: _changes(line) for line in reversed(first_searches.values())},
         notes=_notes(comparison),
         pictures={seed: _pictures(folder, comparison, seed) for seed in comparison.seeds},
         versions=read_json(folder / "run.json")["versions"],
@@ -74,11 +76,6 @@ def _answer(line: Line, comparison: Comparison) -> dict[str, str]:
     }
 
 
-def _is_first_with_strategy(line: Line, searches: list[Line]) -> bool:
-    """``search`` and ``pstl`` share their search."""
-    return line is next(other for other in searches if other.row.strategy == line.row.strategy)
-
-
 def _changes(line: Line) -> list[dict[str, Any]]:
     """Return each layer's mean relative change, and in how many seeds it was rebuilt."""
     summaries = [run["search"] for run in line.runs.values()]
@@ -105,28 +102,23 @@ def _notes(comparison: Comparison) -> dict[tuple[str, str], list[int]]:
     return seeds
 
 
-def _curves(folder: Path, comparison: Comparison) -> dict[str, Any]:
-    """Return the charts of each stage, once however many rows share it, with a line per seed."""
+def _curves(folder: Path, comparison: Comparison) -> dict[str, list[Any]]:
+    """Return each stage's curve for each seed, once however many rows share it, at the rate that was kept."""
     stages: dict[str, dict[int, Any]] = {"source": {}}
     for line in comparison.lines:
         for seed, run in line.runs.items():
             for stage, path in run.get("stages", {}).items():
                 title = "source" if stage == "source" else f"{line.row.owner(stage).label}: {stage} stage"
-                if seed not in stages.setdefault(title, {}):
-                    stages[title][seed] = _chosen_curve(read_json(folder / path / "stage.json"))
-    charts = {title: curve_charts(list(points.values())) for title, points in stages.items()}
-    return {title: own for title, own in charts.items() if own}
+                record = read_json(folder / path / "stage.json")
+                kept = record["curves"].get(f"target_lr{record.get('learning_rate')}")
+                stages.setdefault(title, {})[seed] = kept or next(iter(record["curves"].values()), [])
+    return {title: [own.get(seed, []) for seed in comparison.seeds] for title, own in stages.items()}
 
 
-def _chosen_curve(record: Mapping[str, Any]) -> Any:
-    curves = record["curves"]
-    return curves.get(f"target_lr{record.get('learning_rate')}") or next(iter(curves.values()), [])
-
-
-def _pictures(folder: Path, comparison: Comparison, seed: int) -> list[dict[str, str]]:
-    return [
-        {"caption": f"{line.row.label}: {path.stem}", "data": base64.b64encode(path.read_bytes()).decode()}
+def _pictures(folder: Path, comparison: Comparison, seed: int) -> dict[str, bytes]:
+    return {
+        f"{line.row.label}: {path.stem}": path.read_bytes()
         for line in comparison.lines
         if seed in line.runs
         for path in sorted((folder / line.runs[seed]["folder"]).glob("*.png"))
-    ]
+    }

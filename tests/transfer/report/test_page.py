@@ -1,9 +1,12 @@
+from collections import Counter
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import pytest
 from scipy import stats
 
 from pstl_lightning.transfer.comparison import Comparison
+from pstl_lightning.transfer.report.charts import curve_charts, difference_chart
 from tests.transfer.plain import NASTY
 
 FINETUNE = [0.70, 0.80, 0.90]
@@ -74,8 +77,30 @@ def test_the_report_is_one_file_that_opens_with_the_answer(compared):
     assert "search (Subspace)" in opening and "paired over 2 seeds" in opening
     assert all(cell in page.text for cells in comparison.table() for cell in cells)
     assert "episodes" in comparison.table()[0]
-    assert len(page.links) == 18 and all(link.startswith("data:image/png") for link in page.links)
-    assert "polyline" in page.tags and "meter" in page.tags
+    kinds = Counter(link.partition(";")[0] for link in page.links)
+    assert kinds.keys() == {"data:image/png", "data:image/svg+xml"} and kinds["data:image/png"] == 18
+    assert "meter" in page.tags
+
+
+def texts(svg):
+    return {text.text: float(text.get("x")) for text in ElementTree.fromstring(svg).findall(".//{*}text")}
+
+
+def test_only_values_that_were_logged_twice_get_a_curve_over_their_range():
+    points = [
+        {"step": 1, "loss": 400.0, "once": 1.0, "mutation": "a"},
+        {"step": 2, "loss": 0.0, "mutation": "b"},
+    ]
+    charts = curve_charts([points, []])
+
+    assert list(charts) == ["loss"] and {"1", "2", "0", "400"} <= texts(charts["loss"]).keys()
+
+
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_better_lies_to_the_right(mode):
+    ticks = texts(difference_chart(compare([10.7, 10.8, 10.9], mode=mode)))
+
+    assert "search (Greedy)" in ticks and (ticks["10"] > ticks["0"]) == (mode == "max")
 
 
 def test_users_text_stays_text(compared):
