@@ -22,6 +22,12 @@ def match_classes(wanted: Sequence[str], known: Sequence[str]) -> list[int | Non
     return [exact.get(name, loose.get(_plain(name))) for name in wanted]
 
 
+def merge_classes(known: Sequence[str], more: Sequence[str]) -> tuple[list[str], list[int]]:
+    """Return ``known`` followed by those of ``more`` that it lacks, and where each of ``more`` is in that."""
+    names = [*known, *(name for name, at in zip(more, match_classes(more, known), strict=True) if at is None)]
+    return names, [at for at in match_classes(more, names) if at is not None]
+
+
 def _plain(name: str) -> str:
     words = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", name).casefold().strip())
     return str(int(words)) if words.isdecimal() else _ALIASES.get(words, words)

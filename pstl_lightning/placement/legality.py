@@ -9,31 +9,20 @@ from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints,
 TOUCHING = 1e-12
 
 
-def is_legal(design: Design, position: Floats) -> bool:
-    """Say whether every macro lies on the canvas and no two hard macros overlap."""
-    return illegal_because(design, position, design.netlist.kind != Kind.PORT) is None
-
-
-def illegal_because(design: Design, position: Floats, among: Bools) -> str | None:
-    """Name a macro ``among`` the given ones that is off the canvas, or two hard ones that overlap."""
+def illegal_because(design: Design, position: Floats) -> str | None:
+    """Name a macro that is off the canvas, or two hard ones that overlap. A legal placement gives None."""
     netlist, extent = design.netlist, design.canvas.extent
     # Files from other tools round their positions, so touching macros get more room here than in the mask.
     half = netlist.outline / 2 - 1e-9 * extent
-    if (outside := among & (np.abs(position - extent / 2) + half > extent / 2).any(axis=1)).any():
+    outside = (netlist.kind != Kind.PORT) & (np.abs(position - extent / 2) + half > extent / 2).any(axis=1)
+    if outside.any():
         return f"{netlist.names[outside.argmax()]!r} is not wholly on the canvas"
-    hard = np.flatnonzero(among & netlist.hard)
+    hard = np.flatnonzero(netlist.hard)
     for place, node in enumerate(hard):
         later = hard[place + 1 :]
         if (hit := (np.abs(position[later] - position[node]) < half[later] + half[node]).all(axis=1)).any():
             return f"{netlist.names[node]!r} overlaps {netlist.names[later[hit.argmax()]]!r}"
     return None
-
-
-def placing_order(design: Design) -> tuple[Ints, int]:
-    """Return the hard macros, fixed ones first and then by falling area, and how many are fixed."""
-    netlist = design.netlist
-    hard = np.flatnonzero(netlist.hard)
-    return hard[np.lexsort((-netlist.area[hard], ~netlist.fixed[hard]))], int(netlist.fixed[hard].sum())
 
 
 @kernel

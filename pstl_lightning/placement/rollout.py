@@ -11,7 +11,7 @@ import numpy as np
 
 from pstl_lightning.placement.compiled import kernel
 from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints
-from pstl_lightning.placement.legality import collides, mark_allowed, placing_order
+from pstl_lightning.placement.legality import collides, mark_allowed
 
 # In grid cells: the squared distance to where the guide has the macro, the mean length of its wires, how
 # many hard macros stand nearby, and the distance to the lower left corner.
@@ -34,8 +34,11 @@ class GridPlacer:
 
     def __init__(self, design: Design) -> None:
         self.design = design
-        self.order, self.standing = placing_order(design)
-        links, count = design.netlist.links, len(design.netlist.names)
+        netlist, hard = design.netlist, np.flatnonzero(design.netlist.hard)
+        # The fixed macros, which stand from the start, and then the others by falling area.
+        self.order: Ints = hard[np.lexsort((-netlist.area[hard], ~netlist.fixed[hard]))]
+        self.standing = int(netlist.fixed[hard].sum())
+        links, count = netlist.links, len(netlist.names)
         node, other = links.ends.T.ravel(), links.ends[:, ::-1].T.ravel()
         weight = np.tile(links.weight, 2)
         weight = weight / np.bincount(node, weight, count)[node]
@@ -43,7 +46,7 @@ class GridPlacer:
         start = np.searchsorted(node[by_node], np.arange(count + 1))
         offset = np.vstack([links.offset, -links.offset])
         wires = start, other[by_node], offset[by_node], weight[by_node]
-        self._macros = _Macros(design.netlist.outline, *wires)
+        self._macros = _Macros(netlist.outline, *wires)
 
     def place(self, guide: Floats, weights: Floats) -> tuple[Floats, Ints]:
         """Return ``guide`` with its hard macros on the grid, and the macros for which no cell was left.

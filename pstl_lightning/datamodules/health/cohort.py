@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -74,16 +73,8 @@ def read_new_subjects(path: Path, reading: Reading, names: list[str]) -> Records
     return replace(records, ids=[records.ids[row] for row in rows], values=records.values[rows])
 
 
-def read_cohort(features: Path, outcomes: Path, reading: Reading) -> Cohort:
-    """Read and join both files. The stages and seeds of a run share one reading until a file changes."""
-    stamps = tuple(
-        (path.resolve(), path.stat().st_mtime_ns, path.stat().st_size) for path in (features, outcomes)
-    )
-    return _read_cohort(features, outcomes, reading, stamps)
-
-
-@lru_cache(maxsize=2)  # A source and a target.
-def _read_cohort(features_path: Path, outcomes_path: Path, reading: Reading, _stamps: object) -> Cohort:
+def read_cohort(features_path: Path, outcomes_path: Path, reading: Reading) -> Cohort:
+    """Read both files, and join them by subject."""
     with open_sheet(outcomes_path, f"outcomes ({outcomes_path})") as sheet:
         outcome_table = read_cells(sheet)
     feature_table = read_features(features_path, reading)

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -162,7 +161,9 @@ class SurveyCode:
         return cls(list(fitted), list(answers), np.array(medians), np.array(deviations))
 
     def encode(self, records: Records, rows: Places, columns: Places) -> Singles:
-        inputs: list[NDArray[Any]] = []
+        from sklearn.preprocessing import OneHotEncoder
+
+        inputs = []
         for column, answers, median, deviation in zip(
             columns, self.answers, self.median, self.deviation, strict=True
         ):
@@ -170,10 +171,12 @@ class SurveyCode:
             values = numbers(cells)
             if deviation > 0:
                 # Halved, a number varies as much as an evenly split yes or no.
-                inputs.append(np.nan_to_num((values - median) / deviation).clip(-5, 5) / 2)
+                inputs.append(np.nan_to_num((values - median) / deviation).clip(-5, 5)[:, None] / 2)
             given = [_answer(cell, value, deviation > 0) for cell, value in zip(cells, values, strict=True)]
-            inputs += [np.array([word == answer for word in given]) for answer in answers]
-        return np.stack(inputs, axis=1).astype(np.float32)
+            if answers:
+                coder = OneHotEncoder(categories=[answers], handle_unknown="ignore", sparse_output=False)
+                inputs.append(coder.fit_transform(np.array(given, dtype=object)[:, None]))
+        return np.hstack(inputs).astype(np.float32)
 
 
 def _answer(cell: str, value: float, numeric: bool) -> str | None:

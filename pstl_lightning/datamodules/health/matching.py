@@ -84,7 +84,6 @@ def bridge(
             continue
         shared = {at: place for at, place in enumerate(match(subjects, cohort.subjects)) if place is not None}
         if len(shared) >= FEWEST_TO_BRIDGE:
-            return fit_ridge(inputs[list(shared)], old.inputs(records, cohort.rows[list(shared.values())]))[
-                :2
-            ]
+            theirs = old.inputs(records, cohort.rows[list(shared.values())])
+            return fit_ridge(inputs[list(shared)], theirs)[:2]
     return None

@@ -151,15 +151,8 @@ def _columns(names: list[str], records: Records) -> Places:
 
 def fit_ridge(inputs: Singles, targets: NDArray[Any]) -> tuple[Doubles, Doubles, float]:
     """Return the weights, offset and penalty of the ridge regression with the least leave-one-out error."""
-    mean, level = inputs.mean(0, dtype=np.float64), targets.mean(0, dtype=np.float64)
-    left, singular, right = np.linalg.svd(inputs - mean, full_matrices=False)
-    projected = left.T @ (targets - level)
+    from sklearn.linear_model import RidgeCV
 
-    def error(penalty: float) -> float:
-        kept = singular**2 / (singular**2 + penalty)
-        leverage = 1 / len(inputs) + left**2 @ kept
-        return float(np.abs((targets - level - (left * kept) @ projected) / (1 - leverage[:, None])).mean())
-
-    penalty = float(min(INPUT_LENGTH**2 * np.logspace(-4, 2, 25), key=error))
-    weights = (right.T * (singular / (singular**2 + penalty))) @ projected
-    return weights, level - mean @ weights, penalty
+    ridge = RidgeCV(INPUT_LENGTH**2 * np.logspace(-4, 2, 25), scoring="neg_mean_absolute_error")
+    ridge.fit(inputs.astype(np.float64), targets.astype(np.float64))
+    return np.atleast_2d(ridge.coef_).T, np.atleast_1d(ridge.intercept_), float(ridge.alpha_)

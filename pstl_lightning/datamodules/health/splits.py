@@ -2,16 +2,15 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
+from pstl_lightning.datamodules import split_sizes
 from pstl_lightning.datamodules.health.subject_ids import match
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
 
-LIMITED_TRAIN, LIMITED_TEST = 400, 40
 FEWEST_TRAINING = 10
 
 
@@ -30,39 +29,29 @@ class SubjectSplit:
         return self.fit + self.val
 
 
-@dataclass(frozen=True)
-class SplitSizes:
+class SplitSizes(split_sizes.SplitSizes):
     """How many subjects each role gets; see ``HealthDataModule`` for the meanings."""
 
-    split: Literal["limited", "enough"]
-    train_size: int | None
-    test_size: int | None
-    val_split: float
-
     def __post_init__(self) -> None:
-        if self.split not in ("limited", "enough"):
-            raise InputError(f"split: choose limited or enough, not {self.split!r}.")
         if not 0 < self.val_split <= 0.5:
             raise InputError(f"val_split is a share above 0 and up to 0.5, not {self.val_split}.")
         if self.train_size is not None and self.train_size < FEWEST_TRAINING:
             raise InputError(f"train_size must be at least {FEWEST_TRAINING}, not {self.train_size}.")
-        if self.test_size is not None and self.test_size < 1:
-            raise InputError(f"test_size must be at least 1, not {self.test_size}.")
+        super().__post_init__()
 
     def count(self, subjects: int, file: str) -> tuple[int, int]:
         """Return the numbers of training and test subjects. Sizes that the user left alone shrink to fit."""
-        limited = self.split == "limited"
-        test = self.test_size or (min(LIMITED_TEST, subjects // 5) if limited else subjects // 5)
+        test = self.test_count(subjects // 5)
         if self.train_size and not self.test_size:
             test = min(test, subjects - self.train_size)
-        train = self.train_size or (min(LIMITED_TRAIN, subjects - test) if limited else subjects - test)
+        train = self.train_count(subjects - test)
         if train < FEWEST_TRAINING or test < 1 or train + test > subjects:
             raise InputError(
                 f"{file}: {subjects} subjects have outcomes, too few to train on "
                 f"{max(train, FEWEST_TRAINING)} and test on {max(test, 2)}. "
                 "Check the ids, or lower train_size and test_size."
             )
-        if limited and not self.train_size and train < LIMITED_TRAIN:
+        if self.split == "limited" and not self.train_size and train < split_sizes.LIMITED_TRAIN:
             log.warning("%s: with %d subjects, %d train and %d test.", file, subjects, train, test)
         return train, test
 

@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +64,6 @@ def read_npz_pair(train: Path, test: Path | None) -> tuple[ImageSet, ImageSet | 
 
 
 def _open(path: Path) -> tuple[ArrayPictures, dict[str, NDArray[Any]]]:
-    status = path.stat()
-    return _load(path, (status.st_ino, status.st_size, status.st_ctime_ns))
-
-
-@lru_cache(maxsize=4)  # Every stage builds its DataModules anew.
-def _load(path: Path, version: object) -> tuple[ArrayPictures, dict[str, NDArray[Any]]]:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())

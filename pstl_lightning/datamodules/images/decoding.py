@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -81,15 +80,6 @@ def _depth(pixels: NDArray[Any]) -> str:
 
 
 def _scan(path: Path) -> tuple[int, str, Levels]:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise _unreadable(path, error.strerror) from error
-    return _scan_version(path, (status.st_ino, status.st_size, status.st_ctime_ns))
-
-
-@lru_cache(maxsize=2**18)  # Every stage builds its DataModules anew.
-def _scan_version(path: Path, version: object) -> tuple[int, str, Levels]:
     pixels = _decode(path)
     try:
         levels = (0.0, 255.0) if pixels.dtype == np.uint8 else value_range(pixels)
@@ -103,7 +93,7 @@ def _decode(path: Path) -> NDArray[Any]:
     Image.init()
     try:
         if not path.is_file():
-            raise ValueError("it is not a regular file")
+            raise ValueError("it is missing, or not a regular file")
         with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
             if file.width * file.height > MAX_PIXELS or max(file.size) > MAX_ASPECT * min(file.size):
                 raise ValueError(

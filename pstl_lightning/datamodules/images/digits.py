@@ -1,6 +1,5 @@
 """The quickstart's two digit sets, which need no download."""
 
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -33,34 +32,24 @@ class FontDigitsDataModule(ImageDataModule):
     """1,000 synthetic digits of 16x16, drawn from ten fonts in varied weights, slants and widths."""
 
     def read(self) -> tuple[ImageSet, None]:
-        return _font_digits(), None
+        from matplotlib import get_data_path
+
+        generator, folder = np.random.default_rng(0), Path(get_data_path(), "fonts", "ttf")
+        fonts = [ImageFont.truetype(folder / f"{name}.ttf", 40) for name in FONTS]
+        images = [_draw(d, font, generator) for font in fonts for _ in range(VARIANTS) for d in DIGITS]
+        pictures = ArrayPictures(np.stack(images)[..., None], "font digits")
+        return ImageSet(pictures.origin, pictures, np.arange(len(images)) % len(DIGITS), DIGITS), None
 
 
 class HandwrittenDigitsDataModule(ImageDataModule):
     """scikit-learn's 1,797 handwritten digits of 8x8 (Alpaydin and Kaynak, from the UCI repository)."""
 
     def read(self) -> tuple[ImageSet, None]:
-        return _handwritten_digits(), None
+        from sklearn.datasets import load_digits
 
-
-@cache
-def _handwritten_digits() -> ImageSet:
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
-    pictures = ArrayPictures(to_uint8(data.images, 0, 16)[..., None], "handwritten digits")
-    return ImageSet(pictures.origin, pictures, data.target.astype(np.int64), DIGITS)
-
-
-@cache
-def _font_digits() -> ImageSet:
-    from matplotlib import get_data_path
-
-    generator = np.random.default_rng(0)
-    fonts = [ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", f"{name}.ttf"), 40) for name in FONTS]
-    images = [_draw(digit, font, generator) for font in fonts for _ in range(VARIANTS) for digit in DIGITS]
-    pictures = ArrayPictures(np.stack(images)[..., None], "font digits")
-    return ImageSet(pictures.origin, pictures, np.arange(len(images)) % len(DIGITS), DIGITS)
+        data = load_digits()
+        pictures = ArrayPictures(to_uint8(data.images, 0, 16)[..., None], "handwritten digits")
+        return ImageSet(pictures.origin, pictures, data.target.astype(np.int64), DIGITS), None
 
 
 def _draw(digit: str, font: ImageFont.FreeTypeFont, generator: np.random.Generator) -> NDArray[np.uint8]:

@@ -3,14 +3,13 @@
 import logging
 import os
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DataLoader
 
-from pstl_lightning.datamodules.class_names import match_classes
+from pstl_lightning.datamodules.class_names import merge_classes
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.dataset import Sample
 from pstl_lightning.datamodules.images.decoding import SUFFIXES, FilePictures, printable
@@ -111,17 +110,12 @@ def _read_classes(roots: Sequence[Path], skip: Path | None = None, like: ImageSe
     labels: list[int] = []
     for root in roots:
         folders, files = _entries(root)
-        earlier = list(classes)
-        for folder in folders:
-            found = [] if skip is not None and folder.samefile(skip) else _images_under(folder)
-            if not found:
-                continue
-            label = match_classes([printable(folder.name)], earlier)[0]
-            if label is None:
-                label = len(classes)
-                classes.append(printable(folder.name))
-            paths += found
-            labels += [label] * len(found)
+        found = [[] if skip and folder.samefile(skip) else _images_under(folder) for folder in folders]
+        names = [printable(folder.name) for folder, images in zip(folders, found, strict=True) if images]
+        classes, places = merge_classes(classes, names)
+        for label, images in zip(places, filter(None, found), strict=True):
+            paths += images
+            labels += [label] * len(images)
         if paths and (loose := sum(map(_is_image, files))):
             log.warning(f"{root}: ignoring {loose} image(s) that lie in no class folder.")
     if not paths:
@@ -134,13 +128,7 @@ def _read_classes(roots: Sequence[Path], skip: Path | None = None, like: ImageSe
 
 def _pictures(paths: Sequence[Path], like: ImageSet | None = None) -> FilePictures:
     levels = like.pictures.levels if like and isinstance(like.pictures, FilePictures) else None
-    found = FilePictures(paths, levels)
-    return _shared(tuple(paths), found.digests.tobytes(), tuple(found.levels.items()))
-
-
-@lru_cache(maxsize=4)  # The stages of a run then share the decoded images.
-def _shared(paths: tuple[Path, ...], digests: bytes, levels: tuple[Any, ...]) -> FilePictures:
-    return FilePictures(paths, dict(levels))
+    return FilePictures(paths, levels)
 
 
 def _images_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:

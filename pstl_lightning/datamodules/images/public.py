@@ -2,7 +2,6 @@
 
 import logging
 import os
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,6 +29,7 @@ class PublicDataModule(ImageDataModule):
     """
 
     title: ClassVar[str]
+    dataset: ClassVar[Any]
     files: ClassVar[tuple[str, ...]]  # What torchvision unpacks.
     arrays: ClassVar[tuple[str, ...]] = ()  # Training and test .npz files that may stand in for them.
 
@@ -40,7 +40,8 @@ class PublicDataModule(ImageDataModule):
     @classmethod
     def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
         """Return torchvision's images, channels last or absent, their labels and the class names."""
-        raise NotImplementedError
+        data = cls.dataset(root, train, download=download)
+        return data.data, data.targets, tuple(data.classes) if cls.photographs else DIGITS
 
     def prepare_data(self) -> None:
         super().prepare_data()
@@ -64,8 +65,23 @@ class PublicDataModule(ImageDataModule):
             train, test = read_npz_pair(root / self.arrays[0], root / self.arrays[1])
             log.info(f"{train.origin} ({len(train):,} images) stands in for the official {self.title}.")
             return train, test
-        versions = tuple((root / name).stat().st_ctime_ns for name in self.files)
-        return _read_official(type(self), root, versions)
+        try:
+            return self._official(root, train=True), self._official(root, train=False)
+        except Exception as error:  # A damaged file fails anywhere in torchvision's parsers.
+            places = ", ".join(sorted({str(root / Path(name).parts[0]) for name in self.files}))
+            raise InputError(
+                f"{self.title} is damaged ({str(error)[:200] or type(error).__name__}). Delete {places} to "
+                "download it again."
+            ) from error
+
+    def _official(self, root: Path, train: bool) -> ImageSet:
+        images, labels, classes = self.load(root, train, download=False)
+        pixels, labels = np.asarray(images), np.asarray(labels, dtype=np.int64)
+        if len(pixels) != len(labels) or labels.min() < 0 or labels.max() >= len(classes):
+            raise ValueError("the labels do not fit the images")
+        origin = f"{self.title} {'train' if train else 'test'}"
+        pictures = ArrayPictures(pixels[..., None] if pixels.ndim == 3 else pixels, origin)
+        return ImageSet(origin, pictures, labels, classes)
 
     def _holds(self, root: Path) -> bool:
         return _all_exist(root, self.files) or _all_exist(root, self.arrays)
@@ -82,79 +98,43 @@ def _all_exist(root: Path, names: tuple[str, ...]) -> bool:
     return bool(names) and all((root / name).exists() for name in names)
 
 
-@lru_cache(maxsize=2)  # Every stage builds its DataModules anew.
-def _read_official(kind: type[PublicDataModule], root: Path, version: object) -> tuple[ImageSet, ImageSet]:
-    def read(train: bool) -> ImageSet:
-        images, labels, classes = kind.load(root, train, download=False)
-        pixels, labels = np.asarray(images), np.asarray(labels, dtype=np.int64)
-        if len(pixels) != len(labels) or labels.min() < 0 or labels.max() >= len(classes):
-            raise ValueError("the labels do not fit the images")
-        origin = f"{kind.title} {'train' if train else 'test'}"
-        pictures = ArrayPictures(pixels[..., None] if pixels.ndim == 3 else pixels, origin)
-        return ImageSet(origin, pictures, labels, classes)
-
-    try:
-        return read(train=True), read(train=False)
-    except Exception as error:  # A damaged file fails anywhere in torchvision's parsers.
-        places = ", ".join(sorted({str(root / Path(name).parts[0]) for name in kind.files}))
-        raise InputError(
-            f"{kind.title} is damaged ({str(error)[:200] or type(error).__name__}). Delete {places} to "
-            "download it again."
-        ) from error
-
-
 class MNISTDataModule(PublicDataModule):
     """MNIST (LeCun, Cortes and Burges): handwritten digits of 28x28."""
 
-    title = "MNIST"
+    title, dataset = "MNIST", datasets.MNIST
     files = tuple(
         f"MNIST/raw/{part}-{kind}-ubyte"
         for part in ("train", "t10k")
         for kind in ("images-idx3", "labels-idx1")
     )
 
-    @classmethod
-    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
-        data = datasets.MNIST(root, train, download=download)
-        return data.data.numpy(), data.targets.numpy(), DIGITS
-
 
 class USPSDataModule(PublicDataModule):
     """USPS (Hull, 1994): digits of 16x16 scanned from envelopes."""
 
-    title = "USPS"
+    title, dataset = "USPS", datasets.USPS
     files = ("usps.bz2", "usps.t.bz2")
-
-    @classmethod
-    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
-        data = datasets.USPS(root, train, download=download)
-        return data.data, data.targets, DIGITS
 
 
 class CIFAR10DataModule(PublicDataModule):
     """CIFAR-10 (Krizhevsky, 2009): photographs of 32x32."""
 
-    title = "CIFAR-10"
+    title, dataset = "CIFAR-10", datasets.CIFAR10
+    # These files are pickles, which torchvision opens only if they have the published checksums.
     files = ("cifar-10-batches-py/data_batch_5", "cifar-10-batches-py/test_batch")
     arrays = ("cifar10-train.npz", "cifar10-test.npz")
     photographs = True
-
-    @classmethod
-    def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
-        # These files are pickles, which torchvision opens only if they have the published checksums.
-        data = datasets.CIFAR10(root, train, download=download)
-        return data.data, data.targets, tuple(data.classes)
 
 
 class STL10DataModule(PublicDataModule):
     """The labelled part of STL-10 (Coates, Lee and Ng, 2011): photographs of 96x96."""
 
-    title = "STL-10"
+    title, dataset = "STL-10", datasets.STL10
     files = ("stl10_binary/train_X.bin", "stl10_binary/test_X.bin")
     arrays = ("stl10-train.npz", "stl10-test.npz")
     photographs = True
 
     @classmethod
     def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
-        data = datasets.STL10(root, "train" if train else "test", download=download)
+        data = cls.dataset(root, "train" if train else "test", download=download)
         return data.data.transpose(0, 2, 3, 1), data.labels, tuple(data.classes)

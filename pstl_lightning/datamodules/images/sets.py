@@ -1,8 +1,8 @@
 """Labelled images as they were read, before any split."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from textwrap import shorten
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pstl_lightning.datamodules.class_names import match_classes
+from pstl_lightning.datamodules.class_names import merge_classes
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.preprocessing import Preprocessing
 
@@ -71,17 +71,9 @@ def digest(image: NDArray[Any]) -> int:
 
 def share_classes(train: ImageSet, test: ImageSet) -> tuple[ImageSet, ImageSet]:
     """Give both sets one list of classes: those of ``train``, then any that only ``test`` has."""
-    classes = list(train.classes)
-    matches = match_classes(test.classes, classes)
-    if all(match is None for match in matches):
-        raise InputError(
-            f"{test.origin} ({_some(test.classes)}) shares no class with {train.origin} "
-            f"({_some(train.classes)}). Give the classes the same names in both."
-        )
-    classes += [name for name, match in zip(test.classes, matches, strict=True) if match is None]
-    labels = np.array(match_classes(test.classes, classes), dtype=np.int64)[test.labels]
+    classes, places = merge_classes(train.classes, test.classes)
+    if min(places) >= len(train.classes):
+        ours, theirs = (f"{each.origin} ({shorten(', '.join(each.classes), 50)})" for each in (train, test))
+        raise InputError(f"{theirs} shares no class with {ours}. Give the classes the same names in both.")
+    labels = np.array(places, dtype=np.int64)[test.labels]
     return replace(train, classes=tuple(classes)), replace(test, labels=labels, classes=tuple(classes))
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")

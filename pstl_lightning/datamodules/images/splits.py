@@ -1,15 +1,14 @@
 """Seeded, stratified splits in which no picture has two roles."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices
+from pstl_lightning.datamodules.split_sizes import SplitSizes
 from pstl_lightning.errors import InputError
 from pstl_lightning.seeding import derive_seed
 
-LIMITED_TRAIN, LIMITED_TEST = 400, 40
 HELD_OUT_SHARE = 0.2
 
 
@@ -22,21 +21,11 @@ class Split(NamedTuple):
     full_test: Indices
 
 
-@dataclass(frozen=True)
-class SplitPlan:
-    """The sizes that the user asked for. A size of None takes the split's own, or as many as there are."""
-
-    split: str
-    train_size: int | None
-    test_size: int | None
-    val_split: int | float
+class SplitPlan(SplitSizes):
+    """How many images each role gets, and which."""
 
     def __post_init__(self) -> None:
-        if self.split not in ("limited", "enough"):
-            raise InputError(f"split: choose limited or enough, not {self.split!r}.")
-        for option, size in (("train_size", self.train_size), ("test_size", self.test_size)):
-            if size is not None and size < 1:
-                raise InputError(f"{option}: {size} is not a number of images. Give 1 or more.")
+        super().__post_init__()
         if not (0 < self.val_split < 1 or (self.val_split >= 1 and float(self.val_split).is_integer())):
             raise InputError(f"val_split: give a share between 0 and 1 or a count, not {self.val_split}.")
 
@@ -56,10 +45,9 @@ class SplitPlan:
                 f"test_size: {self.test_size} images asked for, but {tested.origin} has {len(held_out)} "
                 "held out. Lower test_size."
             )
-        test_count = self.test_size or (LIMITED_TEST if self.split == "limited" else len(held_out))
         # A generator of its own keeps the test images the same at every train_size.
         generator = np.random.default_rng(derive_seed(seed, "test"))
-        chosen = stratified_order(held_out, tested.labels, generator)[-test_count:]
+        chosen = stratified_order(held_out, tested.labels, generator)[-self.test_count(len(held_out)) :]
         # Training keeps a shuffled order, so that any run of it is a fair sample.
         return Split(labelled[:-val_count], np.sort(labelled[-val_count:]), np.sort(chosen), held_out)
 
@@ -71,7 +59,7 @@ class SplitPlan:
             raise InputError(f"{has} in {classes} class(es). Training needs images of two classes or more.")
         if self.train_size is None:
             spare = max(self.test_size or 1, round(HELD_OUT_SHARE * usable)) if hold_out else 0
-            count = min(usable - spare, LIMITED_TRAIN if self.split == "limited" else usable)
+            count = self.train_count(usable - spare)
             if usable - spare <= classes:
                 raise InputError(
                     f"{has} in {classes} classes: too few to train, validate and test. "

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
-from torchmetrics import SumMetric
+from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
 
-from pstl_lightning.datamodules.class_names import match_classes
+from pstl_lightning.datamodules.class_names import merge_classes
 from pstl_lightning.figures import save_picture, shortened
 
 
@@ -25,30 +25,24 @@ class Scorecard:
     def __init__(
         self, outputs: Sequence[str], classes: Sequence[str], device: torch.device, confusion: bool
     ) -> None:
-        lacking = [
-            name for name, at in zip(classes, match_classes(classes, outputs), strict=True) if at is None
-        ]
-        self.names = [*outputs, *lacking]
-        self._positions = torch.tensor(match_classes(classes, self.names), device=device)
+        self.names, positions = merge_classes(outputs, classes)
+        self._positions = torch.tensor(positions, device=device)
         options = {"validate_args": False, "sync_on_compute": False}
         count = max(2, len(self.names))
         self._accuracy = MulticlassAccuracy(count, average="micro", **options).to(device)  # type: ignore[arg-type]
         self._confusion = MulticlassConfusionMatrix(count, **options).to(device) if confusion else None  # type: ignore[arg-type]
-        self._sums = {
-            name: SumMetric(sync_on_compute=False).to(device) for name in ("loss", "brier", "known")
-        }
+        self._loss, self._brier = (MeanMetric(sync_on_compute=False).to(device) for _ in range(2))
         self.images = 0
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         truth, guess = self._positions[labels], logits.argmax(1)
         known = truth < logits.shape[1]
         log_probabilities = F.log_softmax(logits.float(), 1)
-        loss = F.nll_loss(log_probabilities, truth * known, reduction="none") * known
+        loss = F.nll_loss(log_probabilities, truth * known, reduction="none")
         brier = log_probabilities.exp().square().sum(1) - 2 * (-loss).exp() * known + 1
         # A diverged network is wrong on every image. torchmetrics would skip its NaN losses.
-        self._sums["loss"].update(loss.nan_to_num(torch.inf, torch.inf))
-        self._sums["brier"].update(brier.nan_to_num(2.0))
-        self._sums["known"].update(known.float())
+        self._loss.update(loss[known].nan_to_num(torch.inf, torch.inf))
+        self._brier.update(brier.nan_to_num(2.0))
         self._accuracy.update(guess.where(logits.isfinite().all(1), (truth == 0).long()), truth)
         if self._confusion is not None:
             self._confusion.update(guess, truth)
@@ -60,12 +54,9 @@ class Scorecard:
         That is the accuracy with ties broken by the Brier score, which lies in 0..2 and so moves it by less
         than one image. Cross-entropy would stop too early: it rises while accuracy still does.
         """
-        accuracy, brier = self._accuracy.compute(), self._sums["brier"].compute() / self.images
-        return {
-            "loss": self._sums["loss"].compute() / self._sums["known"].compute(),
-            "accuracy": accuracy,
-            "score": accuracy - brier / (2 * self.images),
-        }
+        accuracy = self._accuracy.compute()
+        score = accuracy - self._brier.compute() / (2 * self.images)
+        return {"loss": self._loss.compute(), "accuracy": accuracy, "score": score}
 
     def confusion(self) -> Tensor:
         """Return the counts: a row for each true class, a column for each predicted one."""

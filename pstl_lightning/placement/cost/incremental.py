@@ -7,7 +7,7 @@ and is less for no other ``t``. With ``t`` held for a while, a move's cost is a 
 from typing import NamedTuple
 
 from pstl_lightning.placement.compiled import kernel
-from pstl_lightning.placement.cost.maps import DENSITY, Tally, add_macro, add_net, empty_into, smooth_wires
+from pstl_lightning.placement.cost.maps import DENSITY, Scratch, add_macro, add_net, empty_into, smooth_wires
 from pstl_lightning.placement.cost.proxy import locate_pin, net_length
 from pstl_lightning.placement.design import Bools, Canvas, Floats, Ints, Nets
 from pstl_lightning.placement.legality import collides
@@ -59,7 +59,9 @@ class Hinge(NamedTuple):
 
 
 @kernel
-def try_moves(circuit: Circuit, state: State, tally: Tally, hinge: Hinge, moves: Moves, hope: float) -> None:
+def try_moves(
+    circuit: Circuit, state: State, scratch: Scratch, hinge: Hinge, moves: Moves, hope: float
+) -> None:
     """Keep each move that is legal and raises the cost by less than its allowance.
 
     A move that is ``hope`` over its allowance before routing, which takes most of the time, is not routed.
@@ -69,19 +71,19 @@ def try_moves(circuit: Circuit, state: State, tally: Tally, hinge: Hinge, moves:
         keep = _displace(circuit, state, nodes, moves.shift[move])
         touched = 0
         if keep:
-            _tally_macros(circuit, state, tally, nodes)
-            rise = _rise(state.maps, tally, hinge, DENSITY)
+            _move_macros(circuit, state, scratch, nodes)
+            rise = _rise(state.maps, scratch, hinge, DENSITY)
             keep = rise < moves.allowance[move] + 2 * hope
             if keep:
                 touched, longer = _measure_nets(circuit, state, nodes)
                 rise += longer
                 keep = rise < moves.allowance[move] + hope
             if keep:
-                _reroute(circuit, state, tally, touched)
+                _reroute(circuit, state, scratch, touched)
                 for direction in range(2):
-                    rise += _rise(state.maps, tally, hinge, direction)
+                    rise += _rise(state.maps, scratch, hinge, direction)
                 keep = rise < moves.allowance[move]
-            empty_into(tally, state.maps, keep)
+            empty_into(scratch, state.maps, keep)
         _settle(circuit, state, nodes, touched, keep)
 
 
@@ -104,13 +106,13 @@ def _displace(circuit: Circuit, state: State, nodes: Ints, shift: Floats) -> boo
 
 
 @kernel
-def _tally_macros(circuit: Circuit, state: State, tally: Tally, nodes: Ints) -> None:
+def _move_macros(circuit: Circuit, state: State, scratch: Scratch, nodes: Ints) -> None:
     for half in range(2 * len(nodes)):
         node, arriving = nodes[half // 2], half % 2
         x = state.position[node, 0] if arriving else state.before[half // 2, 0]
         y = state.position[node, 1] if arriving else state.before[half // 2, 1]
         width, height = circuit.outline[node, 0], circuit.outline[node, 1]
-        add_macro(tally, circuit.canvas, x, y, width, height, circuit.is_hard[node], 2.0 * arriving - 1)
+        add_macro(scratch, circuit.canvas, x, y, width, height, circuit.is_hard[node], 2.0 * arriving - 1)
 
 
 @kernel
@@ -136,15 +138,17 @@ def _measure_nets(circuit: Circuit, state: State, nodes: Ints) -> tuple[int, flo
 
 
 @kernel
-def _reroute(circuit: Circuit, state: State, tally: Tally, touched: int) -> None:
+def _reroute(circuit: Circuit, state: State, scratch: Scratch, touched: int) -> None:
     nets = circuit.nets
     for side in range(2):
         cells, sign = (state.trial_cells, 1.0) if side else (state.cells, -1.0)
         for index in range(touched):
             net = state.touched[index]
             if state.mark[net] == 2:
-                add_net(tally, cells, nets.start[net], nets.start[net + 1], sign * max(nets.weight[net], 1.0))
-    smooth_wires(tally, circuit.canvas)
+                add_net(
+                    scratch, cells, nets.start[net], nets.start[net + 1], sign * max(nets.weight[net], 1.0)
+                )
+    smooth_wires(scratch, circuit.canvas)
 
 
 @kernel
@@ -155,12 +159,12 @@ def _excess(value: float, width: float) -> float:
 
 
 @kernel
-def _rise(maps: Floats, tally: Tally, hinge: Hinge, layer: int) -> float:
+def _rise(maps: Floats, scratch: Scratch, hinge: Hinge, layer: int) -> float:
     level, width, rise = hinge.level[layer], hinge.width[layer], 0.0
     for line in range(maps.shape[1]):
-        for cell in range(tally.span[layer, line, 0], tally.span[layer, line, 1]):
+        for cell in range(scratch.span[layer, line, 0], scratch.span[layer, line, 1]):
             value = maps[layer, line, cell] - level
-            rise += _excess(value + tally.maps[layer, line, cell], width) - _excess(value, width)
+            rise += _excess(value + scratch.maps[layer, line, cell], width) - _excess(value, width)
     return float(rise * hinge.price[layer])
 
 

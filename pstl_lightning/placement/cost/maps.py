@@ -16,7 +16,9 @@ HORIZONTAL, VERTICAL, DENSITY = 0, 1, 2
 _EMPTY = 1 << 20
 
 
-class Tally(NamedTuple):
+class Scratch(NamedTuple):
+    """Working arrays that gather a change to the maps before it is kept or dropped."""
+
     maps: Floats  # (3, line, cell): demand over capacity, and density
     span: Ints  # (3, line, 2): the stretch of each line of maps that may not be zero
     steps: Floats  # (2, line, cell + 1): wires not yet in maps, as the change from each cell to the next
@@ -25,9 +27,9 @@ class Tally(NamedTuple):
     seen: Ints  # (row, column): 1 for the cells in found
 
 
-def new_tally(canvas: Canvas) -> Tally:
+def new_scratch(canvas: Canvas) -> Scratch:
     side = max(canvas.columns, canvas.rows)
-    return Tally(
+    return Scratch(
         maps=np.zeros((3, side, side)),
         span=np.tile([_EMPTY, 0], (3, side, 1)),
         steps=np.zeros((2, side, side + 1)),
@@ -57,9 +59,9 @@ def _wire(steps: Floats, span: Ints, direction: int, line: int, start: int, stop
 
 
 @kernel
-def add_net(tally: Tally, cells: Ints, start: int, stop: int, weight: float) -> None:
+def add_net(scratch: Scratch, cells: Ints, start: int, stop: int, weight: float) -> None:
     """Route the net whose pins lie in ``cells[start:stop]`` (column, row; the driver first)."""
-    steps, span, found = tally.steps, tally.step_span, tally.found
+    steps, span, found = scratch.steps, scratch.step_span, scratch.found
     if stop - start == 2:
         _wire(steps, span, HORIZONTAL, cells[start, 1], cells[start, 0], cells[start + 1, 0], weight)
         _wire(steps, span, VERTICAL, cells[start + 1, 0], cells[start, 1], cells[start + 1, 1], weight)
@@ -68,10 +70,10 @@ def add_net(tally: Tally, cells: Ints, start: int, stop: int, weight: float) -> 
     for pin in range(start, stop):
         column, row = cells[pin, 0], cells[pin, 1]
         found[count, 0], found[count, 1] = column, row
-        count += 1 - tally.seen[row, column]
-        tally.seen[row, column] = 1
+        count += 1 - scratch.seen[row, column]
+        scratch.seen[row, column] = 1
     for index in range(count):
-        tally.seen[found[index, 1], found[index, 0]] = 0
+        scratch.seen[found[index, 1], found[index, 0]] = 0
     if count == 3:
         _add_three(steps, span, found, weight)
         return
@@ -108,9 +110,9 @@ def _add_three(steps: Floats, span: Ints, found: Ints, weight: float) -> None:
 
 
 @kernel
-def smooth_wires(tally: Tally, canvas: Canvas) -> None:
+def smooth_wires(scratch: Scratch, canvas: Canvas) -> None:
     """Move the wires routed so far into the maps, each shared among the lines near its own."""
-    steps, step_span = tally.steps, tally.step_span
+    steps, step_span = scratch.steps, scratch.step_span
     for direction in range(2):
         if direction == HORIZONTAL:
             lines, tracks = canvas.rows, canvas.height / canvas.rows * canvas.horizontal_routes
@@ -128,11 +130,11 @@ def smooth_wires(tally: Tally, canvas: Canvas) -> None:
                 if abs(wires) > 1e-9:
                     low, high = min(low, cell), cell + 1
                     for near in range(first, last):
-                        tally.maps[direction, near, cell] += wires * share
+                        scratch.maps[direction, near, cell] += wires * share
             step_span[direction, line, 0], step_span[direction, line, 1] = _EMPTY, 0
             if high:
                 for near in range(first, last):
-                    _widen(tally.span, direction, near, low, high)
+                    _widen(scratch.span, direction, near, low, high)
 
 
 @kernel
@@ -143,7 +145,7 @@ def overlap(low: float, high: float, cell: int, pitch: float) -> float:
 
 @kernel
 def add_macro(
-    tally: Tally, canvas: Canvas, x: float, y: float, width: float, height: float, hard: bool, sign: float
+    scratch: Scratch, canvas: Canvas, x: float, y: float, width: float, height: float, hard: bool, sign: float
 ) -> None:
     """Add (``sign`` 1) or remove (-1) a macro's area and, if it is hard, the tracks that it blocks."""
     gw, gh = canvas.width / canvas.columns, canvas.height / canvas.rows
@@ -153,8 +155,8 @@ def add_macro(
     for row in range(r0, r1 + 1):
         share = sign * overlap(bottom, top, row, gh) / (gw * gh)
         for column in range(c0, c1 + 1):
-            tally.maps[DENSITY, row, column] += share * overlap(left, right, column, gw)
-        _widen(tally.span, DENSITY, row, c0, c1 + 1)
+            scratch.maps[DENSITY, row, column] += share * overlap(left, right, column, gw)
+        _widen(scratch.span, DENSITY, row, c0, c1 + 1)
     if not hard:
         return
     # The reference evaluator spares the last row and column, unless the macro fills whole cells.
@@ -166,25 +168,25 @@ def add_macro(
     horizontal = sign * canvas.horizontal_macro_routes / (gh * canvas.horizontal_routes)
     for row in range(r0, r1 + 1):
         dy = overlap(bottom, top, row, gh)
-        _widen(tally.span, HORIZONTAL, row, c0, c1 + 1)
+        _widen(scratch.span, HORIZONTAL, row, c0, c1 + 1)
         for column in range(c0, c1 + 1):
             dx = overlap(left, right, column, gw)
             if dx > 0 and dy > 0:
                 if not (spare_row and row == r1):
-                    tally.maps[VERTICAL, column, row] += dx * vertical
+                    scratch.maps[VERTICAL, column, row] += dx * vertical
                 if not (spare_column and column == c1):
-                    tally.maps[HORIZONTAL, row, column] += dy * horizontal
+                    scratch.maps[HORIZONTAL, row, column] += dy * horizontal
     for column in range(c0, c1 + 1):
-        _widen(tally.span, VERTICAL, column, r0, r1 + 1)
+        _widen(scratch.span, VERTICAL, column, r0, r1 + 1)
 
 
 @kernel
-def empty_into(tally: Tally, total: Floats, keep: bool) -> None:
-    """Clear the tally's maps, first adding them to ``total`` if ``keep``."""
+def empty_into(scratch: Scratch, total: Floats, keep: bool) -> None:
+    """Clear the scratch's maps, first adding them to ``total`` if ``keep``."""
     for layer in range(3):
-        for line in range(tally.span.shape[1]):
-            for cell in range(tally.span[layer, line, 0], tally.span[layer, line, 1]):
+        for line in range(scratch.span.shape[1]):
+            for cell in range(scratch.span[layer, line, 0], scratch.span[layer, line, 1]):
                 if keep:
-                    total[layer, line, cell] += tally.maps[layer, line, cell]
-                tally.maps[layer, line, cell] = 0.0
-            tally.span[layer, line, 0], tally.span[layer, line, 1] = _EMPTY, 0
+                    total[layer, line, cell] += scratch.maps[layer, line, cell]
+                scratch.maps[layer, line, cell] = 0.0
+            scratch.span[layer, line, 0], scratch.span[layer, line, 1] = _EMPTY, 0

@@ -9,11 +9,11 @@ from pstl_lightning.placement.cost.maps import (
     DENSITY,
     HORIZONTAL,
     VERTICAL,
-    Tally,
+    Scratch,
     add_macro,
     add_net,
     cell_of,
-    new_tally,
+    new_scratch,
     smooth_wires,
 )
 from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints, Nets
@@ -32,7 +32,7 @@ class Survey(NamedTuple):
     """Everything that the cost of one placement is made from."""
 
     canvas: Canvas
-    maps: Floats  # laid out as Tally.maps
+    maps: Floats  # laid out as Scratch.maps
     cells: Ints  # (pins, 2): each pin's column and row
     lengths: Floats  # each net's half perimeter
 
@@ -49,14 +49,14 @@ class Survey(NamedTuple):
 
 
 def survey(design: Design, position: Floats) -> Survey:
-    netlist, tally = design.netlist, new_tally(design.canvas)
+    netlist, scratch = design.netlist, new_scratch(design.canvas)
     nets = netlist.turned_nets
     cells, lengths = np.empty((len(nets.node), 2), dtype=np.int64), np.empty(len(nets.weight))
     if position.shape != netlist.size.shape or not np.isfinite(position).all():
         raise ValueError(f"{design.name} needs a finite x and y for each of its {len(netlist.names)} nodes.")
     position = np.ascontiguousarray(position, dtype=np.float64)
-    _survey(tally, design.canvas, nets, netlist.outline, netlist.hard, position, cells, lengths)
-    return Survey(design.canvas, tally.maps, cells, lengths)
+    _survey(scratch, design.canvas, nets, netlist.outline, netlist.hard, position, cells, lengths)
+    return Survey(design.canvas, scratch.maps, cells, lengths)
 
 
 def proxy_cost(design: Design, position: Floats) -> Cost:
@@ -107,7 +107,7 @@ def locate_pin(canvas: Canvas, nets: Nets, position: Floats, pin: int, cells: In
 
 @kernel
 def _survey(
-    tally: Tally,
+    scratch: Scratch,
     canvas: Canvas,
     nets: Nets,
     outline: Floats,
@@ -120,8 +120,8 @@ def _survey(
         locate_pin(canvas, nets, position, pin, cells)
     for net in range(len(lengths)):
         lengths[net] = net_length(nets, position, net)
-        add_net(tally, cells, nets.start[net], nets.start[net + 1], max(nets.weight[net], 1.0))
-    smooth_wires(tally, canvas)
+        add_net(scratch, cells, nets.start[net], nets.start[net + 1], max(nets.weight[net], 1.0))
+    smooth_wires(scratch, canvas)
     for node in range(len(position)):
         x, y = position[node, 0], position[node, 1]
-        add_macro(tally, canvas, x, y, outline[node, 0], outline[node, 1], hard[node], 1.0)
+        add_macro(scratch, canvas, x, y, outline[node, 0], outline[node, 1], hard[node], 1.0)

@@ -1,7 +1,6 @@
 """From a user's files to a design, and to its score."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from pstl_lightning.placement.design import Bools, Design, Netlist, check_settin
 from pstl_lightning.placement.io.bookshelf import read_bookshelf, read_pl
 from pstl_lightning.placement.io.graphdef import read_graphdef
 from pstl_lightning.placement.io.plc import read_plc
-from pstl_lightning.placement.legality import is_legal
+from pstl_lightning.placement.legality import illegal_because
 
 _NETLISTS = (".pb.txt", ".pbtxt", ".aux")
 
@@ -32,7 +31,7 @@ def load_design(path: Path, plc: Path | None = None, canvas: Mapping[str, float]
     if _is(path, ".aux"):
         netlist, settings = read_bookshelf(path)
     else:
-        netlist = _read_graphdef_once(path, path.resolve(), _version(path))
+        netlist = read_graphdef(path)
         plc = plc or _plc_beside(path, needed=not {"width", "height"} <= set(canvas or ()))
     if plc and _is(plc, ".pl"):
         netlist = read_pl(plc, netlist)
@@ -53,7 +52,7 @@ def score_files(netlist: Path, plc: Path) -> dict[str, float | bool]:
     design = load_design(Path(netlist), Path(plc))
     _check_placed(design.original, np.ones_like(design.original.fixed), plc)
     position = design.netlist.position
-    return {**proxy_cost(design, position)._asdict(), "legal": is_legal(design, position)}
+    return {**proxy_cost(design, position)._asdict(), "legal": illegal_because(design, position) is None}
 
 
 def _check_placed(netlist: Netlist, needed: Bools, source: Path) -> None:
@@ -63,17 +62,6 @@ def _check_placed(netlist: Netlist, needed: Bools, source: Path) -> None:
 
 def _is(path: Path, *suffixes: str) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(suffixes)
-
-
-def _version(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_mtime_ns, status.st_ctime_ns, status.st_size
-
-
-@lru_cache(maxsize=8)
-def _read_graphdef_once(path: Path, *_identity: object) -> Netlist:
-    """Every stage of a run builds its DataModule anew, and a netlist takes up to a second to parse."""
-    return read_graphdef(path)
 
 
 def _netlist_file(path: Path) -> Path:

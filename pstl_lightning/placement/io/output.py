@@ -7,7 +7,7 @@ from typing import Any
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import write_csv
 from pstl_lightning.placement.cost.proxy import proxy_cost
-from pstl_lightning.placement.design import Design, Floats, Kind
+from pstl_lightning.placement.design import Design, Floats
 from pstl_lightning.placement.episode_log import CURVE, EpisodeLog
 from pstl_lightning.placement.io.bookshelf import write_pl
 from pstl_lightning.placement.io.pictures import draw_curves, draw_placement
@@ -16,28 +16,28 @@ from pstl_lightning.placement.legality import illegal_because
 from pstl_lightning.placement.placers.annealing import polish
 
 
-def polished_best(design: Design, ledger: EpisodeLog, sweeps: int, seed: int) -> Floats:
-    if ledger.best is None:
+def polished_best(design: Design, log: EpisodeLog, sweeps: int, seed: int) -> Floats:
+    if log.best is None:
         raise InputError(
-            f"All {len(ledger.played)} episodes on {design.name} ran out of cells, so there is no placement. "
+            f"All {len(log.played)} episodes on {design.name} ran out of cells, so there is no placement. "
             "Raise model.episodes, or set model.policy to maps, which packs the macros when it must."
         )
-    return polish(design, ledger.best, sweeps, seed)
+    return polish(design, log.best, sweeps, seed)
 
 
-def write_placement(folder: Path, design: Design, position: Floats, ledger: EpisodeLog) -> dict[str, Any]:
+def write_placement(folder: Path, design: Design, position: Floats, log: EpisodeLog) -> dict[str, Any]:
     """Write ``<design>.plc``, ``.pl``, ``.png`` and the curves. Return the costs, and any ``notes``."""
     write_plc(folder / f"{design.name}.plc", design, position)
     write_pl(folder / f"{design.name}.pl", design, position)
     draw_placement(folder / f"{design.name}.png", design, position)
-    curve = dict(zip(CURVE, zip(*ledger.curve, strict=True), strict=True))
+    curve = dict(zip(CURVE, zip(*log.curve, strict=True), strict=True))
     write_csv(folder / f"{design.name}_episodes.csv", curve)
     draw_curves(folder / f"{design.name}_episodes.png", f"{design.name}, before polish", {"": curve})
-    fault = illegal_because(design, position, design.netlist.kind != Kind.PORT)
+    fault = illegal_because(design, position)
     return {
         **proxy_cost(design, position)._asdict(),
-        "before_polish": ledger.least,
-        "episodes": len(ledger.played),
+        "before_polish": log.least,
+        "episodes": len(log.played),
         "legal": fault is None,
         "notes": [f"{design.name} is not legal, because of its fixed macros: {fault}."] if fault else [],
     }

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
-from pstl_lightning.files import atomic_write
+from pstl_lightning.figures import save_picture
 from pstl_lightning.placement.cost.proxy import cost_of, survey
 from pstl_lightning.placement.design import Design, Floats, Kind
 
@@ -29,13 +27,11 @@ def draw_placement(path: Path, design: Design, position: Floats) -> None:
         "hard macro": (netlist.hard & ~netlist.fixed, "#56a0d3cc", "#17456b"),
         "fixed macro": (netlist.hard & netlist.fixed, "#999999", "#333333"),
     }
-    handles = []
     for label, (members, face, edge) in styles.items():
         if members.any():
-            layout.add_collection(PolyCollection(list(boxes[members]), fc=face, ec=edge, lw=0.5))
-            handles.append(Patch(fc=face, ec=edge, label=label))
-    ports = layout.plot(*position[netlist.kind == Kind.PORT].T, "k.", ms=2, clip_on=False, label="port")
-    figure.legend(handles=[*handles, *ports], loc="outside lower left", ncols=4, frameon=False)
+            layout.add_collection(PolyCollection(list(boxes[members]), fc=face, ec=edge, lw=0.5, label=label))
+    layout.plot(*position[netlist.kind == Kind.PORT].T, "k.", ms=2, clip_on=False, label="port")
+    figure.legend(loc="outside lower left", ncols=4, frameon=False)
     extent = (0, canvas.width, 0, canvas.height)
     image = heat.imshow(found.congestion.max(axis=0), origin="lower", extent=extent, cmap="magma_r", vmin=0)
     figure.colorbar(image, cax=heat.inset_axes((1.03, 0, 0.04, 1)), label="routing demand / capacity")
@@ -44,13 +40,13 @@ def draw_placement(path: Path, design: Design, position: Floats) -> None:
     for axes in (layout, heat):
         axes.set(xlim=extent[:2], ylim=extent[2:], aspect="equal", xlabel="microns")
     figure.suptitle(f"{design.name}: proxy cost {cost.proxy:.3f}", parse_math=False)
-    _save(figure, path)
+    save_picture(figure, path)
 
 
 def draw_curves(path: Path, title: str, curves: Mapping[str, Curve]) -> None:
     """Draw each labelled curve's mean costs, and its best proxy cost so far, against episodes."""
     figure = Figure(figsize=(12, 3.4), layout="constrained")
-    panels: list[Axes] = list(figure.subplots(1, 4))
+    panels = figure.subplots(1, 4)
     for axes, name in zip(panels, ("wirelength", "density", "congestion", "best"), strict=True):
         for label, curve in curves.items():
             axes.plot(curve["episodes"], curve[name], ".-", ms=2, lw=1, label=label)
@@ -58,9 +54,4 @@ def draw_curves(path: Path, title: str, curves: Mapping[str, Curve]) -> None:
     if len(curves) > 1:
         figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=len(curves), frameon=False)
     figure.suptitle(title, parse_math=False)
-    _save(figure, path)
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with atomic_write(path) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+    save_picture(figure, path)

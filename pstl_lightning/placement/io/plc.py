@@ -19,7 +19,6 @@ _HEADER = (
     {"Routes used by macros, hor": "horizontal_macro_routes", "ver": "vertical_macro_routes"},
     {"Smoothing factor": "smoothing"},
 )
-_OTHER_DESIGN = "The file is truncated, or belongs to another design."
 
 
 def read_plc(path: Path, netlist: Netlist) -> tuple[Netlist, dict[str, float]]:
@@ -55,7 +54,8 @@ def read_plc(path: Path, netlist: Netlist) -> tuple[Netlist, dict[str, float]]:
     if listed.any() and not listed.all():
         node = int(listed.argmin())
         raise InputError(
-            f"{path} has no line for {netlist.names[node]!r} (index {netlist.number[node]}). {_OTHER_DESIGN}"
+            f"{path} has no line for {netlist.names[node]!r} (index {netlist.number[node]}). "
+            "The file is truncated, or belongs to another design."
         )
     return replace(netlist, position=position, orientation=orientation, fixed=fixed), _settings(path, text)
 

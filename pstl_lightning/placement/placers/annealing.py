@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from pstl_lightning.placement.cost.incremental import Circuit, Hinge, Moves, State, try_moves
-from pstl_lightning.placement.cost.maps import new_tally
+from pstl_lightning.placement.cost.maps import new_scratch
 from pstl_lightning.placement.cost.proxy import (
     CONGESTION_WEIGHT,
     DENSITY_WEIGHT,
@@ -31,7 +31,7 @@ def polish(design: Design, position: Floats, sweeps: int, seed: int) -> Floats:
     """Return a legal placement that costs no more than ``position``, after ``sweeps`` tries per macro."""
     movable = np.flatnonzero(~design.netlist.fixed)
     rounds = -(-sweeps // SWEEPS_PER_ROUND) if len(movable) else 0
-    random, circuit, tally = np.random.default_rng(seed), _circuit(design), new_tally(design.canvas)
+    random, circuit, scratch = np.random.default_rng(seed), _circuit(design), new_scratch(design.canvas)
     found = survey(design, position)
     nets = len(found.lengths)
     state = State(
@@ -50,7 +50,7 @@ def polish(design: Design, position: Floats, sweeps: int, seed: int) -> Floats:
     temperatures, roundings = np.geomspace(*TEMPERATURE, rounds) * share, np.geomspace(*ROUNDING, rounds)
     for temperature, rounding in zip(temperatures, roundings, strict=True):
         moves = _draw_moves(design, state.position, movable, temperature, random)
-        try_moves(circuit, state, tally, _hinge(found, rounding), moves, HOPE * share)
+        try_moves(circuit, state, scratch, _hinge(found, rounding), moves, HOPE * share)
         # The moves keep the arrays of found up to date.
         if (cost := cost_of(design, found).proxy) < least:
             best, least = state.position.copy(), cost
