@@ -2,12 +2,10 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from matplotlib.figure import Figure
 
 from pstl_lightning.files import atomic_write
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def shortened(name: str, length: int = 24) -> str:
@@ -16,7 +14,7 @@ def shortened(name: str, length: int = 24) -> str:
     return name if len(name) <= length else f"{name[:half]}…{name[1 - half :]}"
 
 
-def save_picture(figure: "Figure", path: Path) -> None:
+def save_picture(figure: Figure, path: Path) -> None:
     """Write a PNG. A letter that the font lacks is drawn as a box, which needs no warning."""
     with atomic_write(path) as partial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from matplotlib import get_data_path
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
@@ -32,8 +33,6 @@ class FontDigitsDataModule(ImageDataModule):
     """1,000 synthetic digits of 16x16, drawn from ten fonts in varied weights, slants and widths."""
 
     def read(self) -> tuple[ImageSet, None]:
-        from matplotlib import get_data_path
-
         generator, folder = np.random.default_rng(0), Path(get_data_path(), "fonts", "ttf")
         fonts = [ImageFont.truetype(folder / f"{name}.ttf", 40) for name in FONTS]
         images = [_draw(d, font, generator) for font in fonts for _ in range(VARIANTS) for d in DIGITS]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
@@ -69,9 +71,6 @@ MAX_NUMBERED, MAX_NAMED = 20, 60
 
 def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path) -> None:
     """Write a PNG of ``counts`` (true class, predicted class), shaded by the share of each true class."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     side = min(10.0, 3.0 + 0.28 * len(classes))
     figure = Figure(figsize=(side + 0.8, side), layout="constrained")

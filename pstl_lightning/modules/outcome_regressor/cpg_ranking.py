@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from pstl_lightning.datamodules.health.encoders import Components, Singles
@@ -51,8 +52,6 @@ def write_ranking(effects: Iterator[Singles], cpgs: list[str], scales: Scales, f
 
 
 def _draw(shares: Doubles, cpgs: list[list[str]], outcomes: list[str], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     rows, columns = shares.shape
     height = max(3.0, 1.1 + 0.19 * rows)
     figure = Figure(figsize=(9, height))

@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pstl_lightning.transfer.comparison import Comparison, Estimate, Line, number
+from pstl_lightning.transfer.report import charts
 from pstl_lightning.transfer.storage.formats import read_json, write_text
 
 _VERDICTS = {
@@ -20,8 +21,6 @@ _VERDICTS = {
 
 def write_report(folder: Path) -> Path:
     """Write the report of the run in ``folder``, and return its path."""
-    from pstl_lightning.transfer.report import charts  # matplotlib would slow every command's start.
-
     results = read_json(folder / "results.json")
     comparison = Comparison(results["metric"], results["mode"], results["runs"])
     searches = [line for line in comparison.lines if line.row.strategy]
