@@ -102,7 +102,10 @@ def test_a_shipped_config_fits_from_any_folder(config, data_root, tmp_path, monk
 
     [run] = json.loads(Path("out/results.json").read_text())["runs"]
     assert run["method"] == TASKS[config].get("method", "pstl")
-    assert run["test"] >= 0 and run["test_full"] >= 0 and run["seconds"] > 0
+    assert None not in (run["test"], run["test_full"], run["validation"]), "a score is not finite"
+    for stage in run["stages"].values():
+        [curve] = json.loads(Path("out", stage, "stage.json").read_text())["curves"].values()
+        assert curve and len(curve[-1]) > 1, f"{stage} ran no epoch, or logged no finite value"
     assert "data:image/png" in Path("out/report.html").read_text()
 
 
