@@ -8,16 +8,19 @@ from pstl_lightning.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from pstl_lightning.callbacks.parameter_search import ParameterSearch
+    from pstl_lightning.contracts import TransferDataModule, TransferModule
     from pstl_lightning.loop import SearchLoop
     from pstl_lightning.search import Greedy, Strategy, Subspace
 
 _HOMES = {
     "ParameterSearch": "callbacks.parameter_search",
     "SearchLoop": "loop",
+    **dict.fromkeys(["TransferDataModule", "TransferModule"], "contracts"),
     **dict.fromkeys(["Greedy", "Strategy", "Subspace"], "search"),
     **dict.fromkeys(modules.__all__, "modules"),
     **dict.fromkeys(datamodules.__all__, "datamodules"),
 }
 __all__ = ["Greedy", "InputError", "ParameterSearch", "SearchLoop", "Strategy", "Subspace"]
+__all__ += ["TransferDataModule", "TransferModule"]
 __all__ += [*modules.__all__, *datamodules.__all__]
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -1,9 +1,11 @@
 """The commands of ``python -m pstl_lightning``. Each imports what it needs, so ``score`` starts fast."""
 
-import argparse
 import json
 import sys
+from argparse import ArgumentError
 from collections.abc import Sequence
+
+from jsonargparse import ArgumentParser
 
 from pstl_lightning.errors import InputError
 
@@ -21,52 +23,47 @@ COMMANDS = {
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command in ``args`` (default: the command line). Any failure raises ``SystemExit``."""
     args = list(sys.argv[1:] if args is None else args)
-    command = _command_parser().parse_args(args[:1]).command
     try:
-        if command == "score":
-            _score(args[1:])
+        if args and args[0] in COMMANDS.keys() - {"score"}:
+            _transfer(args[0], args[1:])
         else:
-            _transfer(command, args[1:])
-    except (InputError, OSError) as error:
+            _score(args)
+    except (InputError, OSError, ArgumentError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
 
 
-def _command_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _root_parser(command: str, own: ArgumentParser) -> ArgumentParser:
+    """Only ``command`` gets its options, as ``own``: the others' would import torch for ``score``."""
+    root = ArgumentParser(
         prog="python -m pstl_lightning",
         description="Adapt a trained network to a small task by searching its weights with forward passes.",
-        epilog="Each command has its own --help. Without --config, it runs the quickstart.",
+        epilog="Without --config, a command runs the quickstart.",
+        exit_on_error=False,
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = root.add_subcommands(dest="command")
     for name, description in COMMANDS.items():
-        commands.add_parser(name, help=description)
-    return parser
+        commands.add_subcommand(name, own if name == command else ArgumentParser(), help=description)
+    return root
 
 
 def _transfer(command: str, args: list[str]) -> None:
     from pstl_lightning.transfer import console, experiment, inference
-    from pstl_lightning.transfer.config.parser import parse_config
+    from pstl_lightning.transfer.config.parser import command_parser, parse_config
 
-    actions = {
-        "fit": experiment.run,
-        "compare": experiment.run,
-        "validate": inference.validate,
-        "test": inference.test,
-        "predict": inference.predict,
-        "export": inference.export,
-    }
-    with console.quiet_lightning(), console.showing_notes():
-        actions[command](parse_config(command, COMMANDS[command], args))
+    action = experiment.run if command in ("fit", "compare") else vars(inference)[command]
+    with console.console():
+        parser = command_parser(command, COMMANDS[command])
+        action(parse_config(_root_parser(command, parser), parser, command, args))
 
 
 def _score(args: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="python -m pstl_lightning score", description=COMMANDS["score"])
+    parser = ArgumentParser(description=COMMANDS["score"])
     parser.add_argument("netlist", help="The design's netlist.")
     parser.add_argument("plc", help="Its placement.")
-    files = parser.parse_args(args)
+    files = _root_parser("score", parser).parse_args(args).score
 
     from pstl_lightning.placement import score_files
 

@@ -2,6 +2,10 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 
 def derive_seed(*purpose: int | str) -> int:
@@ -12,3 +16,11 @@ def derive_seed(*purpose: int | str) -> int:
 def run_seed() -> int:
     """Return the seed last given to Lightning's ``seed_everything``, or 0."""
     return int(os.environ.get("PL_GLOBAL_SEED", "0"))
+
+
+@contextmanager
+def seeded(purpose: str) -> Iterator[None]:
+    """Draw weights from the run's seed alone, leaving the global generator as it was."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        torch.default_generator.manual_seed(derive_seed(run_seed(), purpose))
+        yield

@@ -29,28 +29,24 @@ class BestWeights(Checkpoint):
     """Remember the weights with the best ``monitor``. Both stay None if it never has a finite value.
 
     With ``keep_last`` only the last score is noted, as suits a learning rate that falls to zero.
+    ``ModelCheckpoint`` keeps the best weights in a second file, which a kill can leave ahead of the first.
     """
 
     def __init__(self, monitor: str, mode: str, keep_last: bool = False) -> None:
-        self.keep_last = keep_last
-        self.monitor = monitor
-        self.mode = mode
+        self.monitor, self.mode, self.keep_last = monitor, mode, keep_last
         self.score: float | None = None
         self.weights: dict[str, Any] | None = None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._consider(trainer, pl_module)
+            self.on_train_epoch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._consider(trainer, pl_module)
-
-    def _consider(self, trainer: Trainer, module: LightningModule) -> None:
         value = trainer.callback_metrics.get(self.monitor)
         if value is not None and self.keep_last:
             self.score = float(value) if math.isfinite(value) else None
         elif value is not None and is_better(float(value), self.score, self.mode):
-            self.score, self.weights = float(value), copy_weights(module)
+            self.score, self.weights = float(value), copy_weights(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         return {"score": self.score, "weights": self.weights}

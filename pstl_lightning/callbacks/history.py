@@ -1,8 +1,8 @@
 """What a stage has done so far: its curves, its time and the checkpoint to resume it from."""
 
-import math
 import time
 from collections.abc import Callable
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,20 @@ SHORTEST_GAP = 0.25
 """Seconds that pass before the first such checkpoint, and at least between two."""
 
 
-class Journal(Checkpoint):
+class History(Checkpoint):
     """Record a point per epoch, and now and then save a checkpoint between two epochs.
 
     Args:
         path: The checkpoint to resume from, or None to save none.
         listener: Called on rank 0 with each new point.
+
+    ``ModelCheckpoint`` would also save in a fit's last epoch, and a resume from there would train on.
     """
 
+    state_key = "Journal"  # The key in stored checkpoints.
+
     def __init__(self, path: Path | None, listener: Callable[[Point], None]) -> None:
-        self.path = path
-        self.listener = listener
+        self.path, self.listener = path, listener
         self.points: list[Point] = []
         self._started = time.perf_counter()
         self._next_save = self._started + SHORTEST_GAP
@@ -38,7 +41,7 @@ class Journal(Checkpoint):
 
     @property
     def seconds(self) -> float:
-        """The time since this journal was made, plus that of the work which it resumed."""
+        """The time since this history was made, plus that of the work which it resumed."""
         return time.perf_counter() - self._started
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -67,9 +70,7 @@ class Journal(Checkpoint):
             if isinstance(callback, ParameterSearch) and callback.history:
                 values |= callback.history[-1]
         values.pop("generation", None)
-        known = {
-            k: v for k, v in values.items() if isinstance(v, str) or (v is not None and math.isfinite(v))
-        }
+        known = {k: v for k, v in values.items() if v is not None and (isinstance(v, str) or isfinite(v))}
         return {**known, "step": trainer.current_epoch + 1}
 
     def state_dict(self) -> dict[str, Any]:

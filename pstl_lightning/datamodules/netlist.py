@@ -1,15 +1,14 @@
 """Chip designs, served as batches of episode seeds."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.samplers import EvaluationSampler
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import data_root, find_data
@@ -19,7 +18,7 @@ from pstl_lightning.placement.placer import Placer
 from pstl_lightning.seeding import derive_seed, run_seed
 
 
-class NetlistDataModule(LightningDataModule):
+class NetlistDataModule(TransferDataModule):
     """One chip design or several. An epoch is one batch of episodes on each.
 
     Args:
@@ -81,7 +80,7 @@ class NetlistDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         batches = _TrainingBatches(len(self.loaded), self._seed, self.batch_size, self.search_episodes)
-        return DataLoader(batches, batch_size=None, sampler=_EpochSampler(len(batches), batches.set_epoch))
+        return DataLoader(batches, batch_size=None, sampler=_EpochSampler(batches))
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._held_out("validation", self.val_episodes)
@@ -125,12 +124,12 @@ class _TrainingBatches(Dataset[dict[str, Tensor]]):
 class _EpochSampler(EvaluationSampler):
     """Gives every rank every batch, and passes Lightning's epoch on to the data set."""
 
-    def __init__(self, size: int, listener: Callable[[int], None]) -> None:
-        super().__init__(size)
-        self._listener = listener
+    def __init__(self, batches: _TrainingBatches) -> None:
+        super().__init__(len(batches))
+        self._batches = batches
 
     def set_epoch(self, epoch: int) -> None:
-        self._listener(epoch)
+        self._batches.set_epoch(epoch)
 
 
 def _find(path: str) -> Path:

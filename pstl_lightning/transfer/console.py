@@ -4,7 +4,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
 from lightning_fabric.utilities.warnings import PossibleUserWarning
@@ -39,34 +39,17 @@ class _Notes(logging.Handler):
 
 
 @contextmanager
-def showing_notes() -> Iterator[None]:
-    """Print what this package logs, such as how many subjects matched."""
-    logger, handler = logging.getLogger("pstl_lightning"), _Notes()
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-
-
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's tips and banners, which it would repeat at every stage. Its warnings still show."""
+def console() -> Iterator[None]:
+    """Print what this package logs, and hide the tips and banners that Lightning repeats at every stage."""
+    ours, notes = logging.getLogger("pstl_lightning"), _Notes()
     # Once the lightning package is imported too, both packages log under its names.
     names = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
-    loggers = [logging.getLogger(name) for name in names]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as undo:
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
-        for message in _EXPECTED_WARNINGS:
-            warnings.filterwarnings("ignore", message=message)
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        warnings.filterwarnings("ignore", message="|".join(_EXPECTED_WARNINGS))
+        for logger in (ours, *map(logging.getLogger, names)):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.INFO if logger is ours else logging.WARNING)
+        ours.addHandler(notes)
+        undo.callback(ours.removeHandler, notes)
+        yield

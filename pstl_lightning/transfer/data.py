@@ -4,12 +4,13 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from pytorch_lightning import LightningDataModule, Trainer, seed_everything
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
+from pstl_lightning.contracts import data_hooks, overridden
 from pstl_lightning.datamodules.samplers import EvaluationSampler
 from pstl_lightning.errors import InputError
 from pstl_lightning.transfer.config.options import Config
@@ -30,10 +31,10 @@ def load_data(config: Config, seed: int, trainer: Trainer, stages: Sequence[str]
 
     def load(paired: bool) -> Pair:
         target = build("data")
-        pairs = paired and hasattr(target, "pair_with")
-        source = build("source") if with_source or pairs else None
-        if pairs:
-            target.pair_with(source)
+        pair_with = overridden(data_hooks(target).pair_with) if paired else None
+        source = build("source") if with_source or pair_with else None
+        if pair_with and source is not None:
+            pair_with(source)
         if with_source:
             _set_up(source, seed, ["fit"])
         _set_up(target, seed, stages)
@@ -60,23 +61,37 @@ def _set_up(data: Any, seed: int, stages: Sequence[str]) -> None:
 
 
 def for_trainer(data: LightningDataModule, trainer: Trainer, full_test: bool = False) -> LightningDataModule:
-    """Return a shallow copy of ``data`` that a Trainer will neither set up again nor tear down."""
-    view: Any = copy.copy(data)
-    view.trainer = trainer
-    view.setup = view.teardown = _do_nothing
+    """Return a stand-in for a shallow copy of ``data``, which a Trainer will neither set up nor tear down."""
+    own = copy.copy(data)
+    own.trainer = trainer
+    loaders = {"test_dataloader": data_hooks(own).full_test_dataloader} if full_test else {}
+    if trainer.world_size > 1 and is_overridden("val_dataloader", own):
+        loaders["val_dataloader"] = partial(_unsharded, own.val_dataloader)
+    if is_overridden("predict_dataloader", own):
+        loaders["predict_dataloader"] = partial(_unsharded, own.predict_dataloader)
+    return cast(LightningDataModule, _ReadyData(own, loaders))
+
+
+class _ReadyData:
+    """A proxy with ``loaders`` of its own. Hooks, state and attributes are the DataModule's."""
+
     # Under DDP, Lightning makes a process group for each prepare_data that differs from the base class's.
-    view.prepare_data = partial(LightningDataModule.prepare_data, view)
-    if full_test:
-        view.test_dataloader = view.full_test_dataloader
-    if trainer.world_size > 1 and is_overridden("val_dataloader", data):
-        view.val_dataloader = partial(_unsharded, view.val_dataloader)
-    if is_overridden("predict_dataloader", data):
-        view.predict_dataloader = partial(_unsharded, view.predict_dataloader)
-    return view  # type: ignore[no-any-return]
+    prepare_data, setup = LightningDataModule.prepare_data, LightningDataModule.setup
+    teardown = LightningDataModule.teardown
 
+    def __init__(self, data: LightningDataModule, loaders: dict[str, Any]) -> None:
+        vars(self).update(loaders, _data=data)
 
-def _do_nothing(stage: str) -> None:
-    pass
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For ``isinstance``, and for the key under which Lightning saves the state."""
+        return type(self._data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_data"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._data, name, value)
 
 
 def _unsharded(make_loader: Callable[[], Any]) -> Any:

@@ -7,6 +7,7 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torchmetrics import Metric
 
+from pstl_lightning.contracts import data_hooks, module_hooks, overridden
 from pstl_lightning.errors import InputError
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.seeding import run_seed
@@ -29,16 +30,14 @@ class Headline:
     def of(cls, config: Config, module: LightningModule, data: LightningDataModule) -> "Headline":
         """Take the config's choice or the module's. For a plain module, see what one test batch logs."""
         if not is_overridden("test_step", module) or not is_overridden("test_dataloader", data):
-            raise InputError(
-                "Methods are scored on test data. The model needs a test_step, data a test_dataloader."
-            )
-        own, asked, mode = getattr(module, "metric", None), config.options.metric, config.options.mode
-        if isinstance(own, str) and asked in (None, own) and hasattr(module, "mode"):
-            return cls(own, mode or str(module.mode), f"test_{own}")
+            raise InputError("Methods are scored on test data. Define test_step and test_dataloader.")
+        hooks, mode = module_hooks(module), config.options.mode
+        asked = config.options.metric or hooks.metric
+        if hooks.mode and asked and asked == hooks.metric:
+            return cls(asked, mode or hooks.mode, f"test_{asked}")
 
         trainer = lone_trainer(config, limit_test_batches=1)
-        names = {re.sub(r"^test[_/]", "", name): name for name in _test(trainer, module, data)}
-        asked = asked or (own if isinstance(own, str) else None)
+        names = {re.sub(r"^test[_/]", "", name): name for name in _score("test", trainer, module, data)}
         candidates = [name for name in names if asked in (None, name, names[name])]
         for direction, pattern in _DIRECTIONS.items():
             for name in sorted(candidates, key=lambda name: "loss" in name):
@@ -52,22 +51,13 @@ class Headline:
         )
 
 
-def monitor_of(module: LightningModule) -> tuple[str, str]:
-    """Return the logged value that picks epochs and learning rates, and its direction."""
-    return getattr(module, "monitor", "val_loss"), getattr(module, "monitor_mode", "min")
-
-
 def can_validate(module: LightningModule, data: LightningDataModule) -> bool:
     return is_overridden("validation_step", module) and is_overridden("val_dataloader", data)
 
 
 def validate(trainer: Trainer, module: LightningModule, data: LightningDataModule) -> dict[str, float]:
     """Return what the module logs on the validation data, if it has any."""
-    if not can_validate(module, data):
-        return {}
-    reseed(run_seed(), "validate")
-    results = trainer.validate(module, datamodule=for_trainer(data, trainer), verbose=False)
-    return {name: value for result in results for name, value in result.items()}
+    return _score("validate", trainer, module, data) if can_validate(module, data) else {}
 
 
 def test(
@@ -76,24 +66,19 @@ def test(
     """Return ``test`` and ``test_full``. The module's state is then that of the full test set."""
     for metric in module.modules():
         if isinstance(metric, Metric):
-            # Every rank has seen every sample.
-            metric.distributed_available_fn = _alone
-    sets = (False, True) if hasattr(data, "full_test_dataloader") else (False,)
-    scores = [_test(trainer, module, data, full).get(headline.logged) for full in sets]
+            # Every rank has seen every sample, so there is nothing to gather: bool() is False.
+            metric.distributed_available_fn = bool
+    sets = (False, True) if overridden(data_hooks(data).full_test_dataloader) else (False,)
+    scores = [_score("test", trainer, module, data, full).get(headline.logged) for full in sets]
     if scores[0] is None or scores[-1] is None:
-        raise InputError(
-            f"Testing logged no {headline.logged}. Check test_step and trainer.limit_test_batches."
-        )
+        raise InputError(f"Testing logged no {headline.logged}. Check test_step and limit_test_batches.")
     return {"test": scores[0], "test_full": scores[-1]}
 
 
-def _test(
-    trainer: Trainer, module: LightningModule, data: LightningDataModule, full: bool = False
+def _score(
+    loop: str, trainer: Trainer, module: LightningModule, data: LightningDataModule, full: bool = False
 ) -> dict[str, float]:
-    reseed(run_seed(), "test")
-    results = trainer.test(module, datamodule=for_trainer(data, trainer, full_test=full), verbose=False)
+    reseed(run_seed(), loop)
+    run = trainer.test if loop == "test" else trainer.validate
+    results = run(module, datamodule=for_trainer(data, trainer, full_test=full), verbose=False)
     return {name: value for result in results for name, value in result.items()}
-
-
-def _alone() -> bool:
-    return False

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer import evaluation
 from pstl_lightning.transfer.comparison import Comparison, number
@@ -31,9 +32,8 @@ Result = dict[str, Any]
 
 def run(config: Config) -> None:
     """Check all input, claim the folder, start the ranks and do whatever the folder still lacks."""
-    wandb = config.take_logger("WandbLogger")
     launcher = Launcher(scoring_trainer(config))
-    tracker = Tracker(config, wandb if launcher.is_first else None)
+    tracker = Tracker(config, launcher.is_first)
     if launcher.delegate(config):
         return
     first_seed, weights = config.options.seed_everything, source_weights_path(config)
@@ -64,10 +64,8 @@ def run(config: Config) -> None:
             if launcher.is_first and task is not None:
                 experiment.finish(task, results)
         except (SystemExit, KeyboardInterrupt):
-            say(
-                f"\nStopped. To go on, add: --resume true --output {shlex.quote(str(experiment.folder))}",
-                sys.stderr,
-            )
+            folder = shlex.quote(str(experiment.folder))
+            say(f"\nStopped. To go on, add: --resume true --output {folder}", sys.stderr)
             raise
 
 
@@ -85,7 +83,7 @@ class Experiment:
         place = self._place(task, row)
         if not self.launcher.agree(self._is_finished(place)):
             with self.tracker.track(self.folder, place, row, task.seed):
-                found = self._run_stages(task, row) if row.stages else self._run_baseline(task, row)
+                found = (self._run_stages if row.stages else self._run_baseline)(task, row, place)
                 if self.launcher.is_first:
                     result = {"method": row.method, "strategy": row.strategy, "seed": task.seed, **found}
                     result["folder"] = self._relative(place)
@@ -121,10 +119,8 @@ class Experiment:
         if not (place / "result.json").exists():
             return False
         result = read_json(place / "result.json")
-        checkpoint = self.folder / result.get("checkpoint", "")
-        return checkpoint.exists() and all(
-            is_done(self.folder / path) for path in result.get("stages", {}).values()
-        )
+        stages = [self.folder / path for path in result.get("stages", {}).values()]
+        return (self.folder / result.get("checkpoint", "")).exists() and all(map(is_done, stages))
 
     def _place(self, task: Task, row: Row) -> Path:
         return self.folder / f"seed{task.seed}" / row.folder
@@ -132,15 +128,14 @@ class Experiment:
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def _run_stages(self, task: Task, row: Row) -> Result:
+    def _run_stages(self, task: Task, row: Row, place: Path) -> Result:
         weights = task.given if "source" in row.stages else None
         found: Result = {"seconds": 0.0, "notes": [], "stages": {}}
         for name in row.stages:
             if name == "source" and task.source is None:
                 continue
             owner = row.owner(name)
-            seed_folder = self._place(task, owner).parent
-            folder = seed_folder / name if name == "source" else seed_folder / owner.folder / name
+            folder = (place.parent if name == "source" else self._place(task, owner)) / name
             record = Stage(name, owner, weights, folder, task, self.launcher, self.tracker).run()
             weights = read_weights(folder)
             found["stages"][name] = self._relative(folder)
@@ -149,13 +144,10 @@ class Experiment:
                 found["source_seconds"] = record["seconds"]
             else:
                 found["seconds"] += record["seconds"]
-                found |= {
-                    key: record[key] for key in ("validation", "learning_rate", "search") if key in record
-                }
+                found |= {k: record[k] for k in ("validation", "learning_rate", "search") if k in record}
 
-        place = self._place(task, row)
         module = task.module(weights)
-        trainer = scoring_trainer(task.config, task.seed, row.method)
+        trainer = scoring_trainer(task.config, task.seed, row.method, self.tracker.logger("test", place))
         if weights is None or row.stages[-1] == "source":
             checkpoint = place / MODEL
             save_module(trainer, module, task.target, checkpoint)
@@ -163,24 +155,19 @@ class Experiment:
             checkpoint = weights.path
         found = {**evaluation.test(trainer, module, task.target, self.headline), **found}
         found["checkpoint"] = self._relative(checkpoint)
-        if self.launcher.is_first and (conclude := getattr(module, "conclude", None)):
+        if self.launcher.is_first and (conclude := overridden(module_hooks(module).conclude)):
             place.mkdir(parents=True, exist_ok=True)
             reseed(task.seed, "conclude")
-            found = _merge(found, conclude(task.target, place) or {})
+            own = conclude(task.target, place) or {}
+            seconds = found["seconds"] + own.get("seconds", 0.0)
+            found |= {**own, "notes": [*found["notes"], *own.get("notes", ())], "seconds": seconds}
         return found
 
-    def _run_baseline(self, task: Task, row: Row) -> Result:
+    def _run_baseline(self, task: Task, row: Row, place: Path) -> Result:
         if not self.launcher.is_first:
             return {}
-        module: Any = task.module(None)
-        place = self._place(task, row)
+        module = module_hooks(task.module(None))
         place.mkdir(parents=True, exist_ok=True)
         started = time.perf_counter()
         found = module.run_baseline(row.method, task.target, place)
         return {"seconds": time.perf_counter() - started, **found}
-
-
-def _merge(found: Result, concluded: Result) -> Result:
-    """Take the module's entries. Its notes and the seconds of any further work add to those of the stages."""
-    notes = [*found["notes"], *concluded.get("notes", ())]
-    return {**found, **concluded, "notes": notes, "seconds": found["seconds"] + concluded.get("seconds", 0.0)}

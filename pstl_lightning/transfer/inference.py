@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from numpy import ndarray
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
+from pstl_lightning.contracts import module_hooks
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import write_csv
 from pstl_lightning.search.randomness import reseed
@@ -37,12 +39,8 @@ def test(config: Config) -> None:
     """Print ``test`` and ``test_full`` as JSON, with all that the module logs on the full test set."""
     trainer, module, data = _restore(config, "test")
     headline = evaluation.Headline.of(config, module, data)
-    scores = evaluation.test(trainer, module, data, headline)
-    print(
-        json.dumps(
-            as_json({"metric": headline.metric, **scores, "logged": trainer.callback_metrics}), indent=1
-        )
-    )
+    scores = {"metric": headline.metric, **evaluation.test(trainer, module, data, headline)}
+    print(json.dumps(as_json({**scores, "logged": trainer.callback_metrics}), indent=1))
 
 
 def predict(config: Config) -> None:
@@ -57,7 +55,7 @@ def predict(config: Config) -> None:
     columns: dict[str, list[Any]] = defaultdict(list)
     for batch in trainer.predict(module, datamodule=for_trainer(data, trainer)) or ():
         for name, values in _columns(batch).items():
-            columns[name] += values.tolist() if hasattr(values, "tolist") else list(values)
+            columns[name] += values.tolist() if isinstance(values, Tensor | ndarray) else list(values)
     path = path or new_folder(f"{config.name}-predict") / "predictions.csv"
     write_csv(path, columns)
     print(f"Predictions: {path}")
@@ -94,10 +92,8 @@ def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, Ligh
     reseed(seed, "module", "")
     module = config.build("model")
     weights.load_into(module)
-    # A module has attach_to if adapting it to the data would change the trained outputs being scored.
-    meet = getattr(module, "attach_to", None) or getattr(module, "adapt_to", None)
-    if stage != "predict" and meet:
-        meet(data)
+    if stage != "predict":
+        module_hooks(module).attach_to(data)
     return trainer, module, data
 
 
@@ -107,6 +103,4 @@ def _columns(batch: Any) -> Mapping[str, Any]:
     if not isinstance(batch, Tensor) or batch.ndim == 0:
         raise InputError("To write a CSV file, predict_step must return a tensor or a dict of columns.")
     table = batch.reshape(len(batch), -1).T
-    return (
-        {"prediction": table[0]} if len(table) == 1 else {f"prediction_{i}": c for i, c in enumerate(table)}
-    )
+    return {"prediction" + (f"_{i}" if len(table) > 1 else ""): column for i, column in enumerate(table)}

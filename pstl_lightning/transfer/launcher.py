@@ -8,10 +8,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies.launchers import _SubprocessScriptLauncher
 from torch import distributed
 
 from pstl_lightning.errors import InputError
@@ -29,7 +30,7 @@ class Launcher:
     def __init__(self, trainer: Trainer) -> None:
         self._strategy = strategy = trainer.strategy
         self._ddp = strategy if isinstance(strategy, DDPStrategy) else None
-        spawns = strategy.launcher is not None and not hasattr(strategy.launcher, "cluster_environment")
+        spawns = not isinstance(strategy.launcher, _SubprocessScriptLauncher | None)
         if spawns or (trainer.world_size > 1 and self._ddp is None):
             raise InputError("Stages run on one device or under DDP. Use --trainer.strategy ddp.")
         self.is_first = trainer.is_global_zero
@@ -74,7 +75,7 @@ class StopOnSigterm(Callback):
     """Take SIGTERM back from Lightning, which would exit with 0, and can hang several ranks."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _handle(signal.SIGTERM)
+        _handle(signal.SIGTERM, _stop)
 
     on_validation_start = on_test_start = on_train_start
 
@@ -84,18 +85,18 @@ def stop_on_signals() -> Iterator[None]:
     """Exit at once on Ctrl-C or SIGTERM. Nothing is saved then, so nothing half done can be."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     for number in before:
-        _handle(number)
+        _handle(number, _stop)
     try:
         yield
     finally:
         for number, handler in before.items():
-            if handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(number, handler)
+            _handle(number, handler)
 
 
-def _handle(number: int) -> None:
-    def stop(number: int, frame: FrameType | None) -> None:
-        raise SystemExit(128 + number)
+def _stop(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)
 
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(number, stop)
+
+def _handle(number: int, handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(number, handler)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
 
 METHODS = {
@@ -46,19 +47,16 @@ class Row:
 
 def plan_rows(module: object, methods: Sequence[str] | None, strategies: Sequence[str]) -> list[Row]:
     """Return a row per method, or per method and strategy. None asks for all that ``module`` offers."""
-    offered = [
-        name for name, stages in METHODS.items() if "probe" not in stages or hasattr(module, "fit_probe")
-    ]
-    offered += getattr(module, "baselines", ())
+    hooks = module_hooks(module)
+    offered = [name for name in METHODS if "probe" not in METHODS[name] or overridden(hooks.fit_probe)]
+    offered += hooks.baselines
+    remedy = f"Choose from {', '.join(offered)}."
     if methods is not None and not methods:
-        raise InputError(f"--methods is empty. Choose from {', '.join(offered)}.")
+        raise InputError(f"--methods is empty. {remedy}")
     rows = []
     for method in dict.fromkeys(methods or offered):
         if method not in offered:
-            raise InputError(
-                f"{type(module).__name__} has no method {method!r}. Choose from {', '.join(offered)}."
-            )
-        rows += (
-            [Row(method, name) for name in strategies] if "search" in Row(method).stages else [Row(method)]
-        )
+            raise InputError(f"{type(module).__name__} has no method {method!r}. {remedy}")
+        searches = "search" in Row(method).stages
+        rows += [Row(method, name) for name in strategies] if searches else [Row(method)]
     return rows

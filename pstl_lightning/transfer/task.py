@@ -6,6 +6,7 @@ from pathlib import Path
 from pytorch_lightning import LightningDataModule, LightningModule
 
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
+from pstl_lightning.contracts import module_hooks
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
 from pstl_lightning.search import Greedy, Strategy, Subspace
@@ -40,7 +41,7 @@ def choose_rows(config: Config) -> list[Row]:
         if unknown := [name for name in strategies if name not in known]:
             raise InputError(f"--strategies: there is no {unknown[0]!r}. Choose from {', '.join(known)}.")
         rows = plan_rows(module, options.methods, strategies)
-    has_source = options.get("source") or options.source_weights or getattr(module, "pretrained", False)
+    has_source = options.get("source") or options.source_weights or module_hooks(module).pretrained
     for row in rows:
         if "source" in row.stages and not has_source:
             raise InputError(f"{row.method} starts from a source model. Give source or source_weights.")
@@ -75,10 +76,9 @@ class Task:
         module: LightningModule = self.config.build("model")
         if start is not None:
             start.load_into(module)
-        if adapt_to := getattr(module, "adapt_to", None):
-            adapt_to(self.data(stage or ""))
-        if stage and (begin_stage := getattr(module, "begin_stage", None)):
-            begin_stage(stage, method)
+        module_hooks(module).adapt_to(self.data(stage or ""))
+        if stage:
+            module_hooks(module).begin_stage(stage, method)
         return module
 
     def strategy(self, row: Row) -> Strategy:
@@ -95,8 +95,7 @@ class Task:
     def rehearse(self, rows: list[Row]) -> Headline:
         """Build all that ``rows`` will need, so that bad input shows before any training."""
         module = self.module(self.given, "source" if self.source is not None else None, "zero_shot")
-        if adapt_to := getattr(module, "adapt_to", None):
-            adapt_to(self.target)
+        module_hooks(module).adapt_to(self.target)
         for stage, row in dict.fromkeys((name, own.owner(name)) for own in rows for name in own.stages):
             generations = None
             if stage == "search":

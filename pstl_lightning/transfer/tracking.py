@@ -16,14 +16,10 @@ from pstl_lightning.transfer.storage.formats import as_json, read_json, write_js
 
 
 class Tracker:
-    """Log through a ``WandbLogger`` with these ``arguments``, or do nothing if they are None.
+    """Open each row's run, and give its stages their loggers. It does nothing if the config has no W&B."""
 
-    No Trainer gets that logger: methods share stages, and a Trainer would log to only one of their runs.
-    """
-
-    def __init__(self, config: Config, arguments: dict[str, Any] | None) -> None:
-        self._config = config
-        self._arguments = arguments
+    def __init__(self, config: Config, is_first: bool) -> None:
+        self._config, self._is_first, self._arguments = config, is_first, config.wandb or {}
         self._run: Any = None
         self._folder = self._place = Path()
         self._steps: dict[str, int] = {}
@@ -32,63 +28,77 @@ class Tracker:
     @contextmanager
     def track(self, folder: Path, place: Path, row: Row, seed: int) -> Iterator[None]:
         """Open the run of ``row``, whose files lie in ``place``. A resume continues it."""
-        if self._arguments is None:
+        if self._config.wandb is None or not self._is_first:
             yield
             return
+        import wandb
+
         self._folder, self._place, self._defined = folder, place, set()
-        sent = place / "wandb.json"
-        self._steps = read_json(sent)["steps"] if sent.exists() else {}
-        self._run = self._open(dict(self._arguments), row, seed)
+        self._steps = read_json(place / "wandb.json")["steps"] if (place / "wandb.json").exists() else {}
+        callers, arguments = wandb.run, self._run_arguments(row, seed)
+        if callers is not None:
+            arguments["reinit"] = "create_new"
+        try:
+            with blame("trainer.logger"):
+                # Under a sweep's agent, the caller may have opened this very run.
+                self._run = callers if callers and callers.id == arguments["id"] else wandb.init(**arguments)
+        except wandb.Error as error:
+            remedy = "Run wandb login, or set WANDB_MODE=offline."
+            raise InputError(f"W&B cannot start: {error} {remedy}") from error
         exit_code = 1
         try:
             yield
+            # Each Trainer adds its module's hyperparameters, which may have the same names.
+            self._run.config.update(arguments["config"], allow_val_change=True)
             exit_code = 0
         finally:
-            self._run.finish(exit_code=exit_code)
+            if self._run is not callers:
+                self._run.finish(exit_code=exit_code)
             self._run = None
 
-    def _open(self, arguments: dict[str, Any], row: Row, seed: int) -> Any:
-        from wandb.errors import Error
-
-        experiment = read_json(self._folder / "run.json")["id"]
-        name = f"{row.folder}-seed{seed}"
+    def _run_arguments(self, row: Row, seed: int) -> dict[str, Any]:
+        """Return what the configured logger would give ``wandb.init``. It would take over any open run."""
+        experiment, name = read_json(self._folder / "run.json")["id"], f"{row.folder}-seed{seed}"
+        given = {"save_dir": ".", **self._arguments, "log_model": False}
+        given["save_dir"] = self._folder if given["save_dir"] in (None, ".") else given["save_dir"]
+        own = WandbLogger(**given)._wandb_init | ({"mode": "offline"} if given.get("offline") else {})
         # A sweep's agent names the run, and reads the result from it.
         swept = self._config.command == "fit" and "WANDB_SWEEP_ID" in os.environ
-        identifier = os.environ.get("WANDB_RUN_ID") if swept else None
-        identifier = identifier or f"{arguments.get('id') or arguments.get('version') or experiment}-{name}"
-        settings = self._config.resolved() | {"method": row.method, "strategy": row.strategy, "seed": seed}
-        settings["seed_everything"] = seed
-        if arguments.get("save_dir") in (None, "."):
-            arguments["save_dir"] = self._folder
+        own["id"] = (swept and os.environ.get("WANDB_RUN_ID")) or f"{own['id'] or experiment}-{name}"
+        own["name"] = _joined(own["name"], name)
+        about = {"method": row.method, "strategy": row.strategy, "seed": seed, "seed_everything": seed}
+        own["config"] = self._config.resolved() | about
         group = f"{self._folder.name}-{experiment}"
-        arguments = {"group": group, "job_type": row.method, "settings": {"quiet": True}, **arguments}
-        arguments |= {"id": identifier, "version": None, "log_model": False, "config": settings}
-        arguments["name"] = "-".join(filter(None, (arguments.get("name"), name)))
-        if arguments.pop("offline", False):
-            arguments["mode"] = "offline"
-        try:
-            with blame("trainer.logger"):
-                return WandbLogger(**arguments).experiment
-        except Error as error:
-            raise InputError(
-                f"W&B cannot start: {error} Run wandb login, or set WANDB_MODE=offline."
-            ) from error
+        return {"group": group, "job_type": row.method, "settings": {"quiet": True}, **own}
+
+    def logger(self, curve: str, folder: Path) -> WandbLogger | None:
+        """Return a logger for a Trainer that works in ``folder``. Its keys begin with ``curve/step-``."""
+        if self._config.wandb is None:
+            return None
+        prefix = self._key(curve, "step")
+        if self._run is not None:
+            self._run.define_metric(f"{prefix}-*", step_metric="trainer/global_step")
+        own = {"experiment": self._run, "prefix": prefix, "save_dir": folder, "log_model": False}
+        return WandbLogger(**self._arguments | own)
+
+    def _key(self, *parts: str) -> str:
+        # W&B takes a dot in an axis's name for nesting.
+        return _joined(self._arguments.get("prefix"), "/".join([parts[0].replace(".", "_"), *parts[1:]]))
 
     def log(self, curve: str, point: Point) -> None:
-        """Log a point under ``curve/``, against that curve's own axis."""
+        """Log an epoch's point under ``curve/``, against that curve's own axis."""
         if self._run is None:
             return
-        prefix = curve.replace(".", "_")  # W&B takes a dot in an axis's name for nesting.
-        axis = f"{prefix}/{'generation' if curve == 'search' else 'epoch'}"
-        values = {f"{prefix}/{name}": value for name, value in point.items()}
-        values[axis] = self._steps[curve] = values.pop(f"{prefix}/step")
+        axis = self._key(curve, "generation" if curve == "search" else "epoch")
+        values = {self._key(curve, name): value for name, value in point.items() if name != "step"}
+        values[axis] = self._steps[curve] = point["step"]
         for name in sorted(values.keys() - self._defined):
             self._run.define_metric(name, step_metric=None if name == axis else axis)
             self._defined.add(name)
         self._run.log(values)
 
     def replay(self, curves: Mapping[str, list[Point]]) -> None:
-        """Log what this run lacks of a finished stage, which it may share with another method."""
+        """Log what this run lacks of a finished stage, because another method ran it."""
         if self._run is None:
             return
         for curve, points in curves.items():
@@ -99,19 +109,24 @@ class Tracker:
 
     def conclude(self, result: Mapping[str, Any]) -> None:
         """Log the final scores and the pictures, and the checkpoints if ``log_model`` asks for them."""
-        if self._run is None or self._arguments is None:
+        if self._run is None:
             return
         import wandb
 
         scores = {name: value for name, value in as_json(result).items() if isinstance(value, int | float)}
         pictures = {
-            f"pictures/{path.stem}": wandb.Image(str(path)) for path in sorted(self._place.glob("*.png"))
+            f"pictures/{png.stem}": wandb.Image(str(png)) for png in sorted(self._place.glob("*.png"))
         }
-        self._run.log(scores | pictures)
+        self._run.log({self._key(name): value for name, value in (scores | pictures).items()})
         log_model = self._arguments.get("log_model")
         if log_model and "checkpoint" in result:
-            artifact = wandb.Artifact(f"model-{self._run.id}", type="model", metadata=scores)
+            name = self._arguments.get("checkpoint_name") or f"model-{self._run.id}"
+            artifact = wandb.Artifact(name, type="model", metadata=scores)
             artifact.add_file(str(self._folder / result["checkpoint"]), name="model.ckpt")
             for stage, folder in result["stages"].items() if log_model == "all" else ():
                 artifact.add_file(str(self._folder / folder / "model.ckpt"), name=f"{stage}.ckpt")
             self._run.log_artifact(artifact)
+
+
+def _joined(prefix: str | None, name: str) -> str:
+    return f"{prefix}-{name}" if prefix else name

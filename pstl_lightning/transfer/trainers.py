@@ -1,12 +1,13 @@
 """A fresh Trainer for each stage: our defaults, then the module's, then the config's, then the stage's."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.loggers.logger import DummyLogger
 
+from pstl_lightning.contracts import module_hooks
 from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.launcher import StopOnSigterm
 from pstl_lightning.transfer.storage.checkpoints import SafeCheckpointIO
@@ -18,40 +19,20 @@ _DEFAULTS = {
     "num_sanity_val_steps": 0,
 }
 _GRADIENT_DEFAULTS = {"max_epochs": 100, "patience": 20}
-_GRADIENT_ONLY = {
-    "max_epochs",
-    "min_epochs",
-    "max_steps",
-    "min_steps",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "val_check_interval",
-    "check_val_every_n_epoch",
-}
-_FOR_SCORING = {
-    "accelerator",
-    "strategy",
-    "devices",
-    "num_nodes",
-    "precision",
-    "plugins",
-    "deterministic",
-    "benchmark",
-    "inference_mode",
-    "fast_dev_run",
-    "limit_val_batches",
-    "limit_test_batches",
-    "limit_predict_batches",
-}
+_LENGTH = {"max_epochs", "min_epochs", "max_steps", "min_steps"}
+_STEP = {"accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"}
+_GRADIENT_ONLY = _LENGTH | _STEP | {"val_check_interval", "check_val_every_n_epoch"}
+_HARDWARE = {"accelerator", "strategy", "devices", "num_nodes", "precision", "plugins"}
+_LIMITS = {"fast_dev_run", "limit_val_batches", "limit_test_batches", "limit_predict_batches"}
+_FOR_SCORING = _HARDWARE | _LIMITS | {"deterministic", "benchmark", "inference_mode"}
 
 
 def stage_options(
     config: Config, module: LightningModule, stage: str, method: str, generations: int | None = None
 ) -> dict[str, Any]:
     """Return the Trainer's arguments and ``patience``. The search stage gives its ``generations``."""
-    own: dict[str, Any] = getattr(module, "trainer_defaults", lambda stage, method: {})(stage, method)
-    given, for_stage = config.trainer_options(), config.stage_options(stage)
+    own = module_hooks(module).trainer_defaults(stage, method)
+    given, for_stage = config.trainer_options(), config.trainer_options(stage)
     if generations is None:
         return _DEFAULTS | _GRADIENT_DEFAULTS | own | given | for_stage
     given = {key: value for key, value in given.items() if key not in _GRADIENT_ONLY}
@@ -61,28 +42,33 @@ def stage_options(
     return _DEFAULTS | search | own | {"max_epochs": generations} | given | for_stage
 
 
-def own_callbacks(options: dict[str, Any]) -> list[Callback]:
-    """Return the callbacks that the config or the module asked for."""
-    given = options.get("callbacks") or []
-    return list(given) if isinstance(given, list | tuple) else [given]
+def listed(given: Any) -> list[Any]:
+    """Return a Trainer's ``callbacks`` or ``logger`` argument as a list."""
+    return list(given) if isinstance(given, list | tuple) else [given] if given else []
 
 
 def fitting_trainer(
-    options: dict[str, Any], callbacks: Sequence[Callback], folder: Path, seed: int, stage: str
+    options: dict[str, Any], extra: list[Callback], folder: Path, seed: int, stage: str, wandb: Any = None
 ) -> Trainer:
-    """Return a Trainer that writes its logs and checkpoints in ``folder``."""
+    """Return a Trainer that writes its logs and checkpoints in ``folder``, and to any ``wandb`` logger."""
     arguments = {"default_root_dir": folder, **options, "enable_checkpointing": True}
     arguments.pop("patience", None)
     arguments.pop("keep_last", None)
     if arguments.get("logger", True) is True:
         arguments["logger"] = CSVLogger(folder, name="metrics", flush_logs_every_n_steps=1000)
-    return _trainer(arguments, [*own_callbacks(options), *callbacks], seed, stage)
+    # A module's self.logger is the first one.
+    arguments["logger"] = [*listed(wandb), *listed(arguments["logger"])]
+    return _trainer(arguments, [*listed(options.get("callbacks")), *extra], seed, stage)
 
 
-def scoring_trainer(config: Config, seed: int = 0, stage: str = "", **changes: Any) -> Trainer:
-    """Return a Trainer that logs nothing, and in which every rank scores every sample once."""
+def scoring_trainer(
+    config: Config, seed: int = 0, stage: str = "", wandb: Any = None, **changes: Any
+) -> Trainer:
+    """Return a Trainer that logs to ``wandb`` alone, and in which every rank scores every sample once."""
     hardware = {key: value for key, value in config.trainer_options().items() if key in _FOR_SCORING}
-    silent = {"logger": False, "enable_checkpointing": False, "use_distributed_sampler": False}
+    # A module that is configured for W&B may call its logger where no run is open.
+    logger = wandb or (config.wandb is not None and [DummyLogger()])
+    silent = {"logger": logger, "enable_checkpointing": False, "use_distributed_sampler": False}
     return _trainer(_DEFAULTS | hardware | silent | changes, [], seed, stage)
 
 

@@ -98,6 +98,22 @@ class Hooked(Net):
         return {"file": ["=1+1"] * len(batch[0]), "class": self(batch[0]).argmax(1)}
 
 
+class Illustrated(Net):
+    """It uses its logger as in any Lightning project."""
+
+    def on_fit_start(self):
+        self.logger.watch(self, log_freq=1, log_graph=False)
+
+    def training_step(self, batch, batch_idx):
+        self.log("batch", float(batch_idx))
+        return super().training_step(batch, batch_idx)
+
+    def on_validation_end(self):
+        self.logger.log_image("samples", [Image.new("RGB", (8, 8), "red")])
+
+    on_test_end = on_validation_end
+
+
 class Interrupt(Callback):
     """Send this process the signal in ``STOP`` ("SIGTERM folder epoch") in the middle of that epoch."""
 

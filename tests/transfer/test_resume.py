@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import yaml
 from filelock import FileLock
 
 from benchmarks import kills
@@ -78,6 +79,20 @@ def test_resume_names_what_changed_and_touches_nothing(project, refused):
     assert "the command was fit" in refused(project.run, "compare", "out", "--resume", "true")
     assert "--resume true" in refused(project.run, "fit", "out")
     assert project.files("out") == before
+
+
+def test_a_run_from_before_an_option_existed_resumes_with_its_default_alone(project, refused):
+    stop = {"class_path": "EarlyStopping", "init_args": {"monitor": "train_loss"}}
+    project.write(trainer={"max_epochs": 1, "callbacks": [stop]})
+    [before] = project.run("fit", "out", "--method", "scratch")
+    stored = yaml.safe_load(Path("out/config.yaml").read_text())
+    del stored["model"]["init_args"]["width"], stored["search_options"]["cache_mb"]
+    del stored["trainer"]["callbacks"][0]["init_args"]["patience"]
+    Path("out/config.yaml").write_text(yaml.safe_dump(stored))
+    resume = ("fit", "out", "--method", "scratch", "--resume", "true")
+
+    assert project.run(*resume) == [before]
+    assert "model.init_args.width was 8 and is 9" in refused(project.run, *resume, "--model.width", 9)
 
 
 def test_a_cut_off_checkpoint_is_named_and_its_remedy_works(project, refused):

@@ -116,6 +116,37 @@ def test_a_resumed_fit_continues_its_run(project):
     assert not run.artifacts
 
 
+def test_a_module_uses_the_logger_in_every_stage_with_its_prefix_and_checkpoint_name(project):
+    project.write(model="Illustrated")
+    options = {"prefix": "mine", "checkpoint_name": "adapted", "log_model": "true"}
+    args = [f"--trainer.logger.{name}={value}" for name, value in options.items()]
+    project.run("fit", "out", *WANDB, *args, "--trainer.log_every_n_steps=1")
+
+    [run] = logged_runs(project.folder / "out").values()
+    names = {name for entry in run.history for name in entry}
+    for stage in ("source", "search", "target_start", "target", "test"):
+        assert any(name.startswith(f"mine-{stage}/step-samples") for name in names), stage
+    assert any(name.startswith("gradients/layers") for name in names)
+    assert run.series("mine-target/step-batch") == [0, 1, 2] * 5
+    assert run.series("mine-target/epoch") == [1, 2, 3, 4, 5]
+    assert [artifact.name for artifact in run.artifacts] == ["adapted"]
+    assert list((project.folder / "out/seed0/source").glob("metrics/*/metrics.csv"))
+
+
+def test_a_callers_open_run_is_left_alone(project):
+    import wandb
+
+    mine = wandb.init(project="p", dir=project.folder, id="mine", settings={"quiet": True})
+    project.run("compare", "out", *WANDB, "--seeds", 1, "--methods", "[scratch,zero_shot]")
+
+    assert wandb.run is mine
+    mine.log({"own": 1})
+    mine.finish()
+    [callers] = logged_runs(project.folder).values()
+    assert callers.series("own") == [1] and len(callers.history) == 1
+    assert logged_runs(project.folder / "out").keys() == {"scratch-seed0", "zero_shot-seed0"}
+
+
 def test_the_sweep_runs_and_chooses_on_validation_data(project):
     from pstl_lightning import cli
 

@@ -1,13 +1,15 @@
 """The DataModule of the health domain."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+import copy
+from functools import cached_property
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
+from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.health.cohort import Cohort, Reading, read_cohort, read_new_subjects
 from pstl_lightning.datamodules.health.dataset import SubjectDataset
 from pstl_lightning.datamodules.health.encoders import Singles
@@ -23,7 +25,15 @@ from pstl_lightning.seeding import run_seed
 Part = Literal["fit", "val", "training", "test", "held_out"]
 
 
-class HealthDataModule(LightningDataModule):
+@runtime_checkable
+class OutcomeNetwork(Protocol):
+    """A module with the preparation that it was built for, if any, and the subjects it has learnt from."""
+
+    built_for: Preparation | None
+    trained_on: list[str]
+
+
+class HealthDataModule(TransferDataModule):
     """A survey table or a methylation matrix, joined by subject id to a table of outcomes.
 
     Args:
@@ -93,8 +103,6 @@ class HealthDataModule(LightningDataModule):
         self.split_seed = self.seed if split_seed is None else split_seed
         self.source: HealthDataModule | None = None
         self._target: HealthDataModule | None = None
-        self._cohort: Cohort | None = None
-        self._split: SubjectSplit | None = None
         self._preparation: Preparation | None = None
         self._inputs: Singles | None = None
         self._trained_on: list[str] = []
@@ -102,10 +110,8 @@ class HealthDataModule(LightningDataModule):
     def pair_with(self, source: LightningDataModule) -> None:
         """Make ``source`` hold out the subjects that this holds out, since they share their outcomes."""
         if isinstance(source, HealthDataModule) and source is not self:
-            if source._split is not None:
-                raise InputError(
-                    "The source is already split. Call pair_with before using either DataModule."
-                )
+            if "split" in vars(source):
+                raise InputError("The source is already split. Call pair_with before using either one.")
             self.source, source._target = source, self
 
     def setup(self, stage: str) -> None:
@@ -116,23 +122,17 @@ class HealthDataModule(LightningDataModule):
         if stage == "fit":
             _ = self.split
 
-    @property
+    @cached_property
     def cohort(self) -> Cohort:
-        if self._cohort is None:
-            if self.outcomes is None:
-                raise InputError("outcomes: give the table of outcomes. Only predict does without it.")
-            paths = find_data(self.features, "features"), find_data(self.outcomes, "outcomes")
-            self._cohort = read_cohort(*paths, self.reading)
-        return self._cohort
+        if self.outcomes is None:
+            raise InputError("outcomes: give the table of outcomes. Only predict does without it.")
+        paths = find_data(self.features, "features"), find_data(self.outcomes, "outcomes")
+        return read_cohort(*paths, self.reading)
 
-    @property
+    @cached_property
     def split(self) -> SubjectSplit:
-        if self._split is None:
-            given = self.cohort.subjects, self.split_seed, self.cohort.features.file
-            self._split = (
-                self.sizes.follow(self._target.split, *given) if self._target else self.sizes.draw(*given)
-            )
-        return self._split
+        given = self.cohort.subjects, self.split_seed, self.cohort.features.file
+        return self.sizes.follow(self._target.split, *given) if self._target else self.sizes.draw(*given)
 
     @property
     def preparation(self) -> Preparation:
@@ -142,17 +142,24 @@ class HealthDataModule(LightningDataModule):
             self._preparation, self._inputs = fitted
         return self._preparation
 
-    def use(self, preparation: Preparation, trained_on: Sequence[str] = ()) -> None:
-        """Give a trained network the inputs that it knows, and keep its training subjects out of the test."""
-        self._trained_on = list(trained_on) or self._trained_on
+    def seen_by(self, module: object) -> "HealthDataModule":
+        """Return a copy with the inputs that a trained network knows, which never tests on its subjects."""
+        if not isinstance(module, OutcomeNetwork) or module.built_for is None:
+            return self
+        view = copy.copy(self)
+        view._trained_on = module.trained_on
+        view._use(module.built_for)
+        return view
+
+    def _use(self, preparation: Preparation) -> None:
         if self._preparation is None or self._preparation.identity != preparation.identity:
-            self._preparation, self._split, self._inputs = preparation, preparation.split, None
+            self._preparation, self.split, self._inputs = preparation, preparation.split, None
 
     def state_dict(self) -> State:
         return self.preparation.state
 
     def load_state_dict(self, state_dict: State) -> None:
-        self.use(Preparation.from_state(state_dict))
+        self._use(Preparation.from_state(state_dict))
 
     def places(self, part: Part) -> list[int]:
         """Return where in the cohort the subjects of ``part`` are. In another cohort, all are held out."""
@@ -182,17 +189,17 @@ class HealthDataModule(LightningDataModule):
         return DataLoader(subjects, batch_size=self.batch_size, sampler=TrainingSampler(subjects))
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return _in_order(self._dataset("val"))
+        return _in_order(self.seen_by(self._running_module)._dataset("val"))
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return _in_order(self._dataset("test"))
+        return _in_order(self.seen_by(self._running_module)._dataset("test"))
 
     def full_test_dataloader(self) -> DataLoader[Any]:
-        return _in_order(self._dataset("held_out"))
+        return _in_order(self.seen_by(self._running_module)._dataset("held_out"))
 
     def predict_dataloader(self) -> DataLoader[Any]:
         """Return every subject of ``features``, in the file's order."""
-        preparation = self.preparation
+        preparation = self.seen_by(self._running_module).preparation
         records = read_new_subjects(
             find_data(self.features, "features"), self.reading, preparation.encoder.names
         )

@@ -4,13 +4,14 @@ import hashlib
 import logging
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
+from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.images.augmentation import Augmentation
 from pstl_lightning.datamodules.images.dataset import ImageDataset, Sample
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices, share_classes
@@ -25,10 +26,21 @@ log = logging.getLogger(__name__)
 
 LABELLED = ("train", "val")
 EVALUATION_PIXELS = 2**17
+_UNCHOSEN = Preprocessing()
 
 
-class ImageDataModule(LightningDataModule, ABC):
+@runtime_checkable
+class ImageNetwork(Protocol):
+    """A module that says how it reads images, and holds the hashes of those that it has learnt from."""
+
+    preprocessing: Preprocessing
+    trained_on: Indices
+
+
+class ImageDataModule(TransferDataModule, ABC):
     """Serve ``(images, labels)`` from a seeded, stratified split. A subclass implements ``read``.
+
+    In a Trainer, the loaders have the module's image size, and never test on what it has learnt from.
 
     Args:
         split: ``limited`` takes 400 images to train and 40 to test; ``enough`` takes them all.
@@ -66,7 +78,7 @@ class ImageDataModule(LightningDataModule, ABC):
         self.batch_size, self.num_workers = batch_size, num_workers
         flip = self.photographs and bool(augment) if flip is None else flip
         self.augmentation = Augmentation(float(augment), flip) if augment or flip else None
-        self.preprocessing = Preprocessing()
+        self.preprocessing = _UNCHOSEN
         self.seed = run_seed()
         self._target: ImageDataModule | None = None
         self._saved: dict[str, Any] = {}
@@ -107,7 +119,7 @@ class ImageDataModule(LightningDataModule, ABC):
     def indices(self) -> Split:
         """The split: a loaded checkpoint's if it was made on the same images, else drawn from the seed."""
         if self._saved.get("fingerprint") == self._fingerprint:
-            return self._unseen(Split(*(self._saved[part].long().numpy() for part in Split._fields)))
+            return self._unseen(Split(*(self._saved[p].long().numpy() for p in Split._fields)), self._seen)
         pool, test = self._sets
         barred = [np.empty(0, np.int64) if test is None else test.pictures.digests]
         if self._target is not None:
@@ -122,7 +134,7 @@ class ImageDataModule(LightningDataModule, ABC):
             train, val = (np.flatnonzero(np.isin(pool.pictures.digests, role)) for role in roles)
             if len(train) and len(val):
                 split = split._replace(train=train, val=val, full_test=split.full_test if test else usable)
-        return self._unseen(split)
+        return self._unseen(split, self._seen)
 
     def digests(self, *parts: str) -> Indices:
         """Return the hashes of the pictures in these parts of the split."""
@@ -133,10 +145,10 @@ class ImageDataModule(LightningDataModule, ABC):
         """Drop from the test sets the pictures that a network has already learnt from."""
         self._seen = np.union1d(self._seen, digests)
         if "indices" in vars(self):
-            self.indices = self._unseen(self.indices)
+            self.indices = self._unseen(self.indices, self._seen)
 
-    def _unseen(self, split: Split) -> Split:
-        fresh, origin = ~np.isin(self._tested.pictures.digests, self._seen), self._tested.origin
+    def _unseen(self, split: Split, seen: Indices) -> Split:
+        fresh, origin = ~np.isin(self._tested.pictures.digests, seen), self._tested.origin
         test, full_test = (part[fresh[part]] for part in (split.test, split.full_test))
         if (len(test), len(full_test)) == (len(split.test), len(split.full_test)):
             return split
@@ -157,9 +169,8 @@ class ImageDataModule(LightningDataModule, ABC):
         self.never_test_on(np.concatenate([self._saved[f"{part}_digests"].numpy() for part in LABELLED]))
 
     def train_dataloader(self) -> DataLoader[Sample]:
-        images = ImageDataset(
-            self._sets[0], self.indices.train, self.preprocessing, self.augmentation, self.seed
-        )
+        preprocessing = self._network.preprocessing
+        images = ImageDataset(self._sets[0], self.indices.train, preprocessing, self.augmentation, self.seed)
         sampler = TrainingSampler(images)
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.
@@ -175,25 +186,40 @@ class ImageDataModule(LightningDataModule, ABC):
         return self._evaluation_loader(self._sets[0], self.indices.val)
 
     def test_dataloader(self) -> DataLoader[Sample]:
-        return self._evaluation_loader(self._tested, self.indices.test)
+        return self._evaluation_loader(self._tested, self._held_out.test)
 
     def full_test_dataloader(self) -> DataLoader[Sample]:
         """Return all held-out images: forty cannot separate two methods."""
-        return self._evaluation_loader(self._tested, self.indices.full_test)
+        return self._evaluation_loader(self._tested, self._held_out.full_test)
 
     def predict_dataloader(self) -> DataLoader[Sample]:
         """Return ``(images, names)`` of the unlabelled images, or else of all held-out ones."""
         if self._unlabelled is None:
-            return self._evaluation_loader(self._tested, self.indices.full_test, named=True)
+            return self._evaluation_loader(self._tested, self._held_out.full_test, named=True)
         return self._evaluation_loader(self._unlabelled, np.arange(len(self._unlabelled)), named=True)
 
     def _evaluation_loader(
         self, images: ImageSet, indices: Indices, named: bool = False
     ) -> DataLoader[Sample]:
-        dataset = ImageDataset(images, indices, self.preprocessing, named=named)
-        batch_size = max(self.batch_size or 32, EVALUATION_PIXELS // self.preprocessing.size**2)
+        dataset = ImageDataset(images, indices, self._network.preprocessing, named=named)
+        batch_size = max(self.batch_size or 32, EVALUATION_PIXELS // self._network.preprocessing.size**2)
         sampler = EvaluationSampler(len(dataset))
         return DataLoader(dataset, batch_size=batch_size, sampler=sampler, num_workers=self.num_workers)
+
+    @property
+    def _network(self) -> "ImageNetwork | ImageDataModule":
+        """The running Trainer's module, else whatever ``adapt_to`` chose, else the last Trainer's module."""
+        last = self.trainer and self.preprocessing is _UNCHOSEN and self.trainer.lightning_module
+        return module if isinstance(module := self._running_module or last, ImageNetwork) else self
+
+    @property
+    def _held_out(self) -> Split:
+        network = self._network
+        return (
+            self._unseen(self.indices, network.trained_on)
+            if isinstance(network, ImageNetwork)
+            else self.indices
+        )
 
     @cached_property
     def _sets(self) -> tuple[ImageSet, ImageSet | None]:

@@ -1,5 +1,6 @@
 """The LightningModule of the image domain."""
 
+import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from pstl_lightning.contracts import data_hooks
 from pstl_lightning.datamodules.images.datamodule import LABELLED, ImageDataModule
 from pstl_lightning.datamodules.images.dataset import ImageDataset
 from pstl_lightning.errors import InputError
@@ -20,8 +22,9 @@ from pstl_lightning.loop import training_loader
 from pstl_lightning.modules.image_classifier.linear_probe import probe
 from pstl_lightning.modules.image_classifier.metrics import Scorecard, draw_confusion
 from pstl_lightning.modules.image_classifier.network import ImageNetworkModule
-from pstl_lightning.modules.image_classifier.weights import seeded
+from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.networks.heads import has_batch_norm, output_tensors
+from pstl_lightning.seeding import seeded
 
 LEARNING_RATES = (3e-4, 1e-3, 3e-3)
 BATCH_NORM_RATES, LAYER_NORM_RATES = (7e-4, 2e-3), (2e-5, 1e-4)
@@ -64,18 +67,14 @@ class ImageClassifier(ImageNetworkModule):
     ) -> None:
         super().__init__(backbone, pretrained, image_size)
         self.save_hyperparameters(ignore="classes")
-        given = [*(learning_rates or []), *([] if learning_rate is None else [learning_rate])]
-        if learning_rates == [] or not all(0 < rate < math.inf for rate in given):
-            raise InputError(f"learning_rate and learning_rates take positive numbers, not {given}.")
         if transfer not in ("all", "convolutions"):
             raise InputError(f"transfer: choose all or convolutions, not {transfer!r}.")
         self.transfer = transfer
-        self._chosen_rates = tuple(learning_rates or given)
-        self.learning_rates = self._chosen_rates or LEARNING_RATES
-        self._one_cycle = self.pretrained
-        if self.pretrained and not self._chosen_rates:
-            self.learning_rates = BATCH_NORM_RATES if has_batch_norm(self.backbone) else LAYER_NORM_RATES
-        self.learning_rate = learning_rate or sorted(self.learning_rates)[len(self.learning_rates) // 2]
+        self._one_cycle, self._given_rates = self.pretrained, (learning_rates, learning_rate)
+        default: Sequence[float] = LEARNING_RATES
+        if self.pretrained:
+            default = BATCH_NORM_RATES if has_batch_norm(self.backbone) else LAYER_NORM_RATES
+        self.learning_rates, self.learning_rate = check_rates(*self._given_rates, default)
         self._train_images = 1
         self._built_while_scoring = False
         self._scorecards: list[Scorecard] = []
@@ -85,15 +84,14 @@ class ImageClassifier(ImageNetworkModule):
 
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Give the network this data's classes, and the data this network's image size."""
-        self._share(datamodule)
-        loader = datamodule.train_dataloader()
+        loader = self._serving(datamodule).train_dataloader()
         self.set_classes(_classes_of(loader))
         self._train_images = len(loader.dataset)
 
     def attach_to(self, datamodule: LightningDataModule) -> None:
         """Get ready to be scored on this data. Outputs that have names stay as they are."""
         if self.classes and self._named:
-            self._share(datamodule)
+            self._serving(datamodule)
         else:
             self.adapt_to(datamodule)
 
@@ -101,7 +99,10 @@ class ImageClassifier(ImageNetworkModule):
         if method == "scratch":
             if self.pretrained:
                 self.draw_network(self.classes)
-                self.learning_rates, self._one_cycle = self._chosen_rates or LEARNING_RATES, False
+                self.learning_rates, self._one_cycle = (
+                    check_rates(*self._given_rates, LEARNING_RATES)[0],
+                    False,
+                )
         elif stage != "source" and self.transfer == "convolutions":
             self.network.requires_grad_(False)
             with seeded("dense layers"):
@@ -134,7 +135,7 @@ class ImageClassifier(ImageNetworkModule):
 
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Draw the confusion matrix of all held-out images, from the last test if it was on them."""
-        loader = getattr(datamodule, "full_test_dataloader", datamodule.test_dataloader)()
+        loader = data_hooks(self._serving(copy.copy(datamodule))).full_test_dataloader()
         just_tested = zip(self._loaders, self._scorecards, strict=True)
         card = next((card for other, card in just_tested if _same_images(loader, other, card)), None)
         if card is None:
@@ -148,13 +149,10 @@ class ImageClassifier(ImageNetworkModule):
         return {}
 
     def setup(self, stage: str) -> None:
-        datamodule = self._datamodule()
-        self._share(datamodule)
-        if stage != "fit":
-            return
-        if isinstance(datamodule, ImageDataModule):
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        if stage == "fit" and isinstance(datamodule, ImageDataModule):
             self.set_classes(datamodule.classes)
-        elif not self.classes:
+        elif stage == "fit" and not self.classes:
             self.set_classes(_classes_of(training_loader(self.trainer)))
 
     def teardown(self, stage: str) -> None:
@@ -162,10 +160,6 @@ class ImageClassifier(ImageNetworkModule):
         if self._built_while_scoring:
             self._built_while_scoring = False
             self.train(self.training)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._share(self._datamodule())
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
@@ -189,7 +183,7 @@ class ImageClassifier(ImageNetworkModule):
         return min(step / min(WARM_UP_STEPS, max(decay_from, 1)), 1.0, math.sqrt(decay_from / step))
 
     def on_train_start(self) -> None:
-        self._learn_from(self._datamodule())
+        self._learn_from(self.trainer.datamodule)  # type: ignore[attr-defined]
         dataset = getattr(self.trainer.train_dataloader, "dataset", None)
         if isinstance(dataset, ImageDataset) and dataset.classes != self.classes:
             raise InputError("The network has other classes than the data. Call adapt_to(datamodule) first.")
@@ -211,8 +205,7 @@ class ImageClassifier(ImageNetworkModule):
     def on_test_start(self) -> None:
         self._begin_scoring(self.trainer.test_dataloaders, confusion=True)
 
-    def test_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._scorecards[dataloader_idx].update(self(batch[0]), batch[1])
+    test_step = validation_step
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
@@ -246,16 +239,12 @@ class ImageClassifier(ImageNetworkModule):
                 shown = name == self.metric
                 self.log(f"{prefix}_{name}{suffix}", value, prog_bar=shown, sync_dist=True, reduce_fx=reduce)
 
-    def _datamodule(self) -> LightningDataModule | None:
-        try:
-            return getattr(self.trainer, "datamodule", None)
-        except RuntimeError:  # No Trainer is attached.
-            return None
-
-    def _share(self, datamodule: LightningDataModule | None) -> None:
+    def _serving(self, datamodule: LightningDataModule) -> LightningDataModule:
+        """Have ``datamodule`` serve this network outside a Trainer. Inside one, it asks by itself."""
         if isinstance(datamodule, ImageDataModule):
             datamodule.preprocessing = self.preprocessing
             datamodule.never_test_on(self.trained_on)
+        return datamodule
 
     def _learn_from(self, datamodule: LightningDataModule | None) -> None:
         if isinstance(datamodule, ImageDataModule):

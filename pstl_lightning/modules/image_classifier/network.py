@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pstl_lightning.contracts import TransferModule
 from pstl_lightning.datamodules.class_names import match_classes
 from pstl_lightning.datamodules.images.sets import Indices
 from pstl_lightning.errors import InputError
-from pstl_lightning.modules.image_classifier.weights import class_names, load_network, seeded, trained_on
+from pstl_lightning.modules.image_classifier.weights import class_names, load_network, trained_on
 from pstl_lightning.networks.backbones import Backbone, OwnBackbone, find_backbone
 from pstl_lightning.networks.heads import output_tensors, select_outputs
-from pstl_lightning.seeding import derive_seed, run_seed
+from pstl_lightning.seeding import derive_seed, run_seed, seeded
 
 log = logging.getLogger(__name__)
 
 
-class ImageNetworkModule(LightningModule):
+class ImageNetworkModule(TransferModule):
     """A backbone with named outputs. ``network`` exists once ``classes`` is not empty.
 
     ``trained_on`` holds a hash of each picture that the weights have learnt from. It travels with them, so
@@ -114,10 +114,7 @@ class ImageNetworkModule(LightningModule):
 
     def export_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Return the bare network's tensors, and metadata that says how to feed it and read its outputs."""
-        tensors = {
-            name: it.detach().cpu().contiguous().clone() for name, it in self.network.state_dict().items()
-        }
-        return tensors, {
+        return self.network.state_dict(), {
             "backbone": self.backbone.name,
             "image_size": str(self.backbone.image_size or "default"),
             "classes": json.dumps(self.classes),

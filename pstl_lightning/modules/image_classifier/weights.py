@@ -1,30 +1,20 @@
 """Build an image network from weights that come from outside: a hub or a weights file."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from pstl_lightning.datamodules.images.sets import Indices
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.backbones import Backbone, OwnBackbone, imagenet_classes
 from pstl_lightning.networks.heads import output_tensors
-from pstl_lightning.seeding import derive_seed, run_seed
+from pstl_lightning.seeding import seeded
 
 WRAPPERS = ("module.", "_orig_mod.", "model.", "network.", "backbone.", "net.")
 # Tensors that published files have or lack without changing the network's output.
 OPTIONAL = ("num_batches_tracked", "AuxLogits.", "aux1.", "aux2.")
-
-
-@contextmanager
-def seeded(purpose: str) -> Iterator[None]:
-    """Draw weights from the run's seed alone, leaving the global generator as it was."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        torch.default_generator.manual_seed(derive_seed(run_seed(), purpose))
-        yield
 
 
 def load_network(backbone: Backbone, weights: Mapping[str, Tensor]) -> tuple[nn.Module, int]:

@@ -7,17 +7,14 @@ from statistics import fmean
 from typing import Any, Literal
 
 import torch
-from pytorch_lightning import LightningDataModule, LightningModule
+from pytorch_lightning import LightningDataModule
 from torch import Tensor, distributed, nn
 
+from pstl_lightning.contracts import TransferModule
 from pstl_lightning.errors import InputError
+from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.modules.macro_placer.agents import Agent, Episode, GridAgent, MapAgent
-from pstl_lightning.modules.macro_placer.episode_budget import (
-    EpisodeBudget,
-    pack_ledger,
-    screen,
-    unpack_ledger,
-)
+from pstl_lightning.modules.macro_placer.episode_budget import EpisodeBudget, pack_log, unpack_log
 from pstl_lightning.modules.macro_placer.ppo import ppo_losses
 from pstl_lightning.networks.grid_policy import GridPolicy
 from pstl_lightning.networks.map_policy import MapPolicy
@@ -27,6 +24,7 @@ from pstl_lightning.placement.episode_log import EpisodeLog
 from pstl_lightning.placement.io.output import polished_best, summarise, write_placement
 from pstl_lightning.placement.observations import FEATURES
 from pstl_lightning.placement.placer import CONTROLS, Placer, SoftPlacer
+from pstl_lightning.search.strategy import require_at_least
 from pstl_lightning.seeding import derive_seed, run_seed
 
 Batch = dict[str, Tensor]
@@ -34,7 +32,7 @@ Batch = dict[str, Tensor]
 RESTARTS_FACTOR = 3
 
 
-class MacroPlacer(LightningModule):
+class MacroPlacer(TransferModule):
     """Learn to place a chip's macros by PPO, with one policy for all designs.
 
     An epoch plays one batch of episodes on each design and learns from it.
@@ -71,24 +69,21 @@ class MacroPlacer(LightningModule):
         self.save_hyperparameters()
         if policy not in ("maps", "thesis"):
             raise InputError(f"policy is {policy!r}. Choose maps or thesis.")
-        for name, least in {"episodes": 1, "source_episodes": 1, "start_ups": 1, "polish": 0}.items():
-            if self.hparams[name] < least:
-                raise InputError(f"{name} is {self.hparams[name]}. Give at least {least}.")
-        if learning_rate is not None and not 0 < learning_rate < float("inf"):
-            raise InputError(f"learning_rate is {learning_rate}. Give a positive number.")
+        require_at_least(1, episodes=episodes, source_episodes=source_episodes, start_ups=start_ups)
+        require_at_least(0, polish=polish)
         self.automatic_optimization = False
         maps = policy == "maps"
         self.policy: nn.Module = MapPolicy(FEATURES, len(CONTROLS)) if maps else GridPolicy()
-        self.learning_rate = learning_rate or (5e-3 if maps else 4e-4)
+        self.learning_rate = check_rates(None, learning_rate, [5e-3 if maps else 4e-4])[1]
         self.search_parameters = [name for name, _ in self.named_parameters() if ".value." not in name]
         self.soft_placer, self.polish = soft_placer, polish
         self.episodes, self.source_episodes = episodes, source_episodes
-        self.campaigns: list[EpisodeBudget] = []
+        self.budgets: list[EpisodeBudget] = []
         self._agent: type[Agent] = MapAgent if maps else GridAgent
         self._start_ups = start_ups if maps else 0
         self._data: Any = None
         self._stage: str | None = None
-        self._ledgers: dict[str, EpisodeLog] = {}
+        self._logs: dict[str, EpisodeLog] = {}
         # Per design. Not a list, since the search takes back what candidates append to a module's lists.
         self._unentered: dict[int, list[Episode]] | None = None
 
@@ -97,37 +92,37 @@ class MacroPlacer(LightningModule):
         if not hasattr(datamodule, "loaded"):
             raise InputError("MacroPlacer places chips. Give it a NetlistDataModule.")
         self._data = datamodule
-        self._open_campaigns(self._start_ups)
+        self._open_budgets(self._start_ups)
 
-    def _open_campaigns(self, start_ups: int) -> None:
-        self.campaigns = []
-        start_ups = min(start_ups, self._budget())
+    def _open_budgets(self, start_ups: int) -> None:
+        self.budgets = []
+        start_ups = min(start_ups, self._allowance())
         for design in self._data.loaded if self._data else ():
             placer = Placer(design, self.soft_placer)
-            ledger = self._ledgers.setdefault(design.fingerprint, EpisodeLog())
-            self.campaigns.append(EpisodeBudget(placer, self._agent, ledger, start_ups, run_seed()))
+            log = self._logs.setdefault(design.fingerprint, EpisodeLog())
+            self.budgets.append(EpisodeBudget(placer, self._agent, log, start_ups, run_seed()))
 
-    def _budget(self) -> int:
+    def _allowance(self) -> int:
         return self.source_episodes if self._stage == "source" else self.episodes
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule or self._data  # type: ignore[attr-defined]
-        if not self.campaigns or getattr(data, "loaded", None) is not self._data.loaded:
+        if not self.budgets or getattr(data, "loaded", None) is not self._data.loaded:
             self.adapt_to(data)
 
     def begin_stage(self, stage: str, method: str) -> None:
         """Start the count of episodes afresh, unless this stage carries on from a search."""
         self._stage = stage
         if (stage, method) != ("target", "pstl"):
-            self._ledgers = {}
+            self._logs = {}
         # The source's own placement is thrown away, so its start-up need not be a good one.
-        self._open_campaigns(min(self._start_ups, 4) if stage == "source" else self._start_ups)
+        self._open_budgets(min(self._start_ups, 4) if stage == "source" else self._start_ups)
 
     def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
         """Train for as many epochs as the budget of episodes has room for."""
         if stage == "search":
             return {}
-        left = self._budget() - max(campaign.spent() for campaign in self.campaigns)
+        left = self._allowance() - max(budget.spent() for budget in self.budgets)
         epochs = max(left // (self._data.batch_size + self._data.val_episodes), 1)
         return {"max_epochs": epochs, "patience": None, "log_every_n_steps": 1}
 
@@ -137,7 +132,7 @@ class MacroPlacer(LightningModule):
     def training_step(self, batch: Batch) -> None:
         """Ranks share the playing, and then all learn from all episodes."""
         index, seeds = int(batch["design"]), batch["seeds"].tolist()
-        agent, trainer = self.campaigns[index].agent, self.trainer
+        agent, trainer = self.budgets[index].agent, self.trainer
         played = agent.play(self.policy, seeds[trainer.global_rank :: trainer.world_size], explore=True)
         episodes = sorted(_from_all_ranks(played), key=lambda episode: episode.seed)
         self._note(index, played)
@@ -164,14 +159,14 @@ class MacroPlacer(LightningModule):
 
     def predict_step(self, batch: Batch) -> dict[str, list[Any]]:
         """Return the best placement, polished, as a row per node."""
-        campaign = self.campaigns[int(batch["design"])]
-        design = campaign.placer.design
-        x, y = self._best_placement(campaign)[design.owner].T.tolist()
+        budget = self.budgets[int(batch["design"])]
+        design = budget.placer.design
+        x, y = self._best_placement(budget)[design.owner].T.tolist()
         return {"design": [design.name] * len(x), "node": list(design.original.names), "x": x, "y": y}
 
     def _try(self, batch: Batch) -> list[Episode]:
         index = int(batch["design"])
-        episodes = self.campaigns[index].agent.play(self.policy, batch["trials"].tolist(), explore=False)
+        episodes = self.budgets[index].agent.play(self.policy, batch["trials"].tolist(), explore=False)
         self._note(index, episodes)
         return episodes
 
@@ -192,21 +187,21 @@ class MacroPlacer(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         played, self._unentered = self._unentered or {}, None
-        for index, campaign in enumerate(self.campaigns):
-            campaign.enter(_from_all_ranks(played.get(index, [])))
-        self.log("best_proxy", fmean(campaign.ledger.least for campaign in self.campaigns))
-        self.log("episodes", fmean(campaign.spent() for campaign in self.campaigns))
+        for index, budget in enumerate(self.budgets):
+            budget.enter(_from_all_ranks(played.get(index, [])))
+        self.log("best_proxy", fmean(budget.log.least for budget in self.budgets))
+        self.log("episodes", fmean(budget.spent() for budget in self.budgets))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        ledgers = {key: pack_ledger(ledger) for key, ledger in self._ledgers.items()}
-        checkpoint["placement"] = {"stage": self._stage, "ledgers": ledgers}
+        logs = {key: pack_log(log) for key, log in self._logs.items()}
+        checkpoint["placement"] = {"stage": self._stage, "ledgers": logs}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Take over the ledgers, except that a source's episodes never count for a target."""
+        """Take over the episode logs, except that a source's episodes never count for a target."""
         saved = checkpoint.get("placement")
         if saved and (saved["stage"] != "source" or self._stage == "source"):
-            self._ledgers = {key: unpack_ledger(state) for key, state in saved["ledgers"].items()}
-            self._open_campaigns(self._start_ups)
+            self._logs = {key: unpack_log(state) for key, state in saved["ledgers"].items()}
+            self._open_budgets(self._start_ups)
 
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Spend what is left of the episodes, then polish and write each design's best placement."""
@@ -216,23 +211,22 @@ class MacroPlacer(LightningModule):
     def run_baseline(self, name: str, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """``restarts``: sample the untrained policy for as many episodes, from more start-ups."""
         self._data = datamodule
-        self._open_campaigns(RESTARTS_FACTOR * self._start_ups)
+        self._open_budgets(RESTARTS_FACTOR * self._start_ups)
         return self._write(folder)
 
-    def _best_placement(self, campaign: EpisodeBudget) -> Floats:
-        campaign.sample(self.policy, self.episodes)
+    def _best_placement(self, budget: EpisodeBudget) -> Floats:
+        budget.sample(self.policy, self.episodes)
         seed = derive_seed(run_seed(), "polish")
-        return polished_best(campaign.placer.design, campaign.ledger, self.polish, seed)
+        return polished_best(budget.placer.design, budget.log, self.polish, seed)
 
     def _write(self, folder: Path) -> dict[str, Any]:
         started = time.perf_counter()
-        placements = [self._best_placement(campaign) for campaign in self.campaigns]
+        placements = [self._best_placement(budget) for budget in self.budgets]
         seconds = time.perf_counter() - started
-        screen.cache_clear()  # Every method pays for its own start-ups.
         designs = {}
-        for campaign, position in zip(self.campaigns, placements, strict=True):
-            design = campaign.placer.design
-            designs[design.name] = write_placement(folder, design, position, campaign.ledger)
+        for budget, position in zip(self.budgets, placements, strict=True):
+            design = budget.placer.design
+            designs[design.name] = write_placement(folder, design, position, budget.log)
         return {**summarise(designs, self.episodes), "seconds": seconds}
 
 

@@ -14,7 +14,13 @@ MOST_DRAWN, MOST_POINTS = 60, 20_000
 
 def scaled_mae(predicted: Doubles, outcomes: Doubles, scales: Scales) -> float:
     """Return the headline: the mean over observed outcomes, scaled to 0..1 by the training subjects."""
-    return float(np.nanmean(np.abs(predicted - outcomes) / scales.span))
+    return float((np.abs(predicted - outcomes) / scales.span)[~np.isnan(outcomes)].mean())
+
+
+def outcome_mae(predicted: Doubles, outcomes: Doubles, scales: Scales) -> dict[str, float]:
+    """Return the MAE, in its own units, of each outcome that some subject has."""
+    columns = zip(scales.names, np.abs(predicted - outcomes).T, outcomes.T, strict=True)
+    return {name: float(e[~np.isnan(true)].mean()) for name, e, true in columns if not np.isnan(true).all()}
 
 
 def report_errors(
@@ -23,23 +29,17 @@ def report_errors(
     """Write ``outcome_errors.csv`` and ``predicted.png``, and return each outcome's MAE in its own units."""
     counts = np.isfinite(outcomes).sum(0)
     seen = np.flatnonzero(counts)
-    names = [scales.names[at] for at in seen]
-    mae, of_median = (
-        np.nanmean(np.abs(guess - outcomes)[:, seen], 0) for guess in (predicted, scales.median)
-    )
-    columns = {
-        "subjects": counts[seen],
-        "mae": mae,
-        "median_mae": of_median,
-        "scaled_mae": mae / scales.span[seen],
-    }
+    errors, blind = (outcome_mae(guess, outcomes, scales) for guess in (predicted, scales.median))
+    names, mae, of_median = list(errors), np.array([*errors.values()]), np.array([*blind.values()])
+    scaled = mae / scales.span[seen]
+    columns = {"subjects": counts[seen], "mae": mae, "median_mae": of_median, "scaled_mae": scaled}
     write_csv(folder / "outcome_errors.csv", {"outcome": names} | {k: v.tolist() for k, v in columns.items()})
     if draw:
         # Around each median, or the differences between outcomes would pass for skill.
         points = [(values - scales.median) / scales.span for values in (outcomes, predicted)]
         ratios = np.divide(mae, of_median, out=np.full(len(mae), np.nan), where=of_median > 0)
         _draw(points[0], points[1], names, ratios, folder / "predicted.png")
-    return {"outcome_mae": dict(zip(names, mae.tolist(), strict=True))}
+    return {"outcome_mae": errors}
 
 
 def _draw(true: Doubles, predicted: Doubles, names: list[str], ratios: Doubles, path: Path) -> None:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from pstl_lightning.datamodules.health.encoders import Components
 from pstl_lightning.errors import InputError
+from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.modules.outcome_regressor.baselines import BASELINES, predict_baseline
 from pstl_lightning.modules.outcome_regressor.cpg_ranking import cpg_effects, write_ranking
-from pstl_lightning.modules.outcome_regressor.metrics import report_errors, scaled_mae
+from pstl_lightning.modules.outcome_regressor.metrics import outcome_mae, report_errors, scaled_mae
 from pstl_lightning.modules.outcome_regressor.network import OutcomeNetworkModule, Shape, health_data
 from pstl_lightning.networks.outcome_networks import OutcomeMLP
 
@@ -71,12 +72,9 @@ class OutcomeRegressor(OutcomeNetworkModule):
         self.save_hyperparameters()
         self.rate_decay = chosen("rate_decay", rate_decay, 0.5, 1)
         self.weight_decay = chosen("weight_decay", weight_decay, 0)
-        rates = [*(learning_rates or []), *([] if learning_rate is None else [learning_rate])]
-        if learning_rates == [] or not all(0 < rate < math.inf for rate in rates):
-            raise InputError(f"learning_rate and learning_rates take positive numbers, not {rates}.")
-        self.learning_rates = tuple(learning_rates or rates or LEARNING_RATES[network])
-        self.learning_rate = learning_rate or sorted(self.learning_rates)[len(self.learning_rates) // 2]
-        self._totals = torch.zeros(())
+        rates = check_rates(learning_rates, learning_rate, LEARNING_RATES[network])
+        self.learning_rates, self.learning_rate = rates
+        self._scored: list[Tensor] = []
 
     def begin_stage(self, stage: str, method: str) -> None:
         if method == "pstl" and isinstance(self.network, OutcomeMLP):
@@ -95,7 +93,9 @@ class OutcomeRegressor(OutcomeNetworkModule):
 
     def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:
         """Return each subject's share of the scaled MAE, to which a missing outcome adds nothing."""
-        return (self._errors(batch) / self.span).sum(1) / self.preparation.scales.observed
+        inputs, outcomes = batch
+        errors: Tensor = (self(inputs) - outcomes.nan_to_num()).abs() * ~outcomes.isnan()
+        return (errors / self.span).sum(1) / self.preparation.scales.observed
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         loss = self.search_fitness(batch).mean()
@@ -103,25 +103,18 @@ class OutcomeRegressor(OutcomeNetworkModule):
         return loss
 
     def on_validation_start(self) -> None:
-        self._totals = torch.zeros(2, len(self.outcomes), device=self.device)  # Errors, and their counts.
+        self._scored = []
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
-        self._totals = self._totals + torch.stack([self._errors(batch).sum(0), (~batch[1].isnan()).sum(0)])
+        self._scored.append(torch.stack([self(batch[0]), batch[1]]).cpu())
 
     def on_validation_epoch_end(self) -> None:
         self._log_mae("val_mae")
 
-    def on_test_start(self) -> None:
-        self.on_validation_start()
-
-    def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+    on_test_start, test_step = on_validation_start, validation_step
 
     def on_test_epoch_end(self) -> None:
-        self._log_mae("test_mae")
-        for name, error, count in zip(self.outcomes, *self._totals, strict=True):
-            if count:
-                self.log(f"test_mae/{name}", error / count, sync_dist=True, reduce_fx="max")
+        self._log_mae("test_mae", by_outcome=True)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[Any]]:
         """Return a column per outcome in its own units, after ``sample_id`` if the batch has ids."""
@@ -144,8 +137,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
 
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Write each outcome's error on all held-out subjects and, for methylation, the CpGs behind it."""
-        data, preparation = health_data(datamodule), self.preparation
-        data.use(preparation, self.trained_on)
+        data, preparation = health_data(datamodule).seen_by(self), self.preparation
         inputs, outcomes = data.arrays("held_out")
         was_training = self.training
         self.eval()
@@ -158,15 +150,10 @@ class OutcomeRegressor(OutcomeNetworkModule):
         self.train(was_training)
         return report_errors(predicted, outcomes, preparation.scales, folder)
 
-    def _errors(self, batch: Sequence[Tensor]) -> Tensor:
-        """Return absolute errors in the outcomes' units, (subjects, outcomes), with 0 where missing."""
-        inputs, outcomes = batch
-        errors: Tensor = (self(inputs) - outcomes.nan_to_num()).abs() * ~outcomes.isnan()
-        return errors
-
-    def _log_mae(self, name: str) -> None:
-        errors, counts = self._totals
+    def _log_mae(self, name: str, by_outcome: bool = False) -> None:
+        predicted, outcomes = torch.cat(self._scored, dim=1).double().numpy()
+        scored = predicted, outcomes, self.preparation.scales
         # Every rank has scored every subject, and max keeps their common value exact.
-        self.log(
-            name, (errors / self.span).sum() / counts.sum(), prog_bar=True, sync_dist=True, reduce_fx="max"
-        )
+        self.log(name, scaled_mae(*scored), prog_bar=True, sync_dist=True, reduce_fx="max")
+        for outcome, error in outcome_mae(*scored).items() if by_outcome else ():
+            self.log(f"{name}/{outcome}", error, sync_dist=True, reduce_fx="max")

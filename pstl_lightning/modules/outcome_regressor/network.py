@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningDataModule, LightningModule
+from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
+from pstl_lightning.contracts import TransferModule
 from pstl_lightning.datamodules.health.datamodule import HealthDataModule
 from pstl_lightning.datamodules.health.matching import bridge
 from pstl_lightning.datamodules.health.preparation import Preparation
@@ -16,7 +17,7 @@ from pstl_lightning.datamodules.health.subject_ids import match
 from pstl_lightning.datamodules.health.tables.cells import examples
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.outcome_networks import OutcomeLSTM, OutcomeMLP
-from pstl_lightning.seeding import derive_seed, run_seed
+from pstl_lightning.seeding import seeded
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Shape:
     layers: int
 
 
-class OutcomeNetworkModule(LightningModule):
+class OutcomeNetworkModule(TransferModule):
     """A network together with the preparation of its inputs, without which its weights mean nothing."""
 
     network: OutcomeMLP | OutcomeLSTM
@@ -43,17 +44,15 @@ class OutcomeNetworkModule(LightningModule):
     def __init__(self, shape: Shape, dropout: float) -> None:
         super().__init__()
         self.shape, self.dropout = shape, dropout
-        self._preparation: Preparation | None = None
+        self.built_for: Preparation | None = None
         self.trained_on: list[str] = []
         """The subjects whose outcomes have shaped these weights, in any stage."""
 
     @property
     def preparation(self) -> Preparation:
-        if self._preparation is None:
-            raise InputError(
-                "The network is built from data. Pass a datamodule, or call adapt_to(datamodule)."
-            )
-        return self._preparation
+        if self.built_for is None:
+            raise InputError("The network is built from data. Pass a datamodule, or call adapt_to(data).")
+        return self.built_for
 
     @property
     def outcomes(self) -> list[str]:
@@ -68,7 +67,7 @@ class OutcomeNetworkModule(LightningModule):
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Build the network for this data, keeping whatever of a trained one still applies."""
         data = health_data(datamodule)
-        new, old = data.preparation, self._preparation
+        new, old = data.preparation, self.built_for
         if old is not None and old.identity == new.identity:
             return
         if leaked := [at for at in match(self.trained_on, new.split.held_out) if at is not None]:
@@ -86,18 +85,15 @@ class OutcomeNetworkModule(LightningModule):
 
     def _build(self, preparation: Preparation) -> None:
         scales, size = preparation.scales, (self.shape.hidden_size, self.shape.layers, self.dropout)
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            torch.default_generator.manual_seed(derive_seed(run_seed(), "outcome network"))
+        with seeded("outcome network"):
             if self.shape.network == "lstm":
                 self.network = OutcomeLSTM(len(scales.names), *size)
             else:
                 self.network = OutcomeMLP(len(scales.input_mean), len(scales.names), *size)
             self.network.to(self.device).train(self.training)
             for name in ("median", "spread", "span"):
-                self.register_buffer(
-                    name, torch.tensor(getattr(scales, name), dtype=torch.float32).to(self.device)
-                )
-        self._preparation = preparation
+                self.register_buffer(name, torch.tensor(getattr(scales, name)).to(self.device, torch.float32))
+        self.built_for = preparation
 
     def _inherit(self, trained: dict[str, Tensor], old: Preparation, data: HealthDataModule) -> None:
         """Keep the outputs by name, and let an MLP's first layer read the new inputs as it read the old."""
@@ -125,12 +121,8 @@ class OutcomeNetworkModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, HealthDataModule):
-            return
-        if stage == "fit":
+        if stage == "fit" and isinstance(data, HealthDataModule):
             self.adapt_to(data)
-        elif self._preparation is not None:
-            data.use(self._preparation, self.trained_on)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_SAVED] = self._description()

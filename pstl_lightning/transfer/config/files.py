@@ -1,7 +1,5 @@
 """Find the config files that a command line names: the user's, the shipped ones and the quickstart."""
 
-import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,8 @@ def shipped_configs() -> Path:
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
-@dataclass(frozen=True)
-class CommandLine:
-    args: list[str]
-    """The arguments, with each config file's real path, and the quickstart if nothing else names a task."""
-    name: str
-    """The stem of the config file that names the task."""
-    words: set[str]
-    """Every word in the arguments and in their config files."""
-
-
-def resolve_configs(args: list[str]) -> CommandLine:
-    """Locate and check each ``--config``."""
+def resolve_configs(args: list[str]) -> tuple[list[str], str]:
+    """Return ``args`` with each config's real path, and the task's name. The quickstart is the default."""
     resolved, files = [], []
     remaining = iter(args)
     for arg in remaining:
@@ -43,8 +31,7 @@ def resolve_configs(args: list[str]) -> CommandLine:
     if not tasks and not {"--model", "--data"} <= chosen:
         tasks = [shipped_configs() / "quickstart.yaml"]
         resolved.insert(0, f"--config={tasks[0]}")
-    text = " ".join([*resolved, *(str(_read(file)) for file in {*files, *tasks})])
-    return CommandLine(resolved, tasks[0].stem if tasks else "run", set(re.findall(r"\w+", text)))
+    return resolved, tasks[0].stem if tasks else "run"
 
 
 def _find(name: str) -> Path:

@@ -1,6 +1,5 @@
 """A parsed config, from which each stage builds objects of its own."""
 
-import re
 from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,19 +13,13 @@ from pytorch_lightning.cli import LightningArgumentParser
 from pstl_lightning.errors import InputError
 from pstl_lightning.transfer.methods import TRAINED_STAGES
 
-_PARSER_NOISE = re.compile(
-    r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>"
-    r"|Problem with given|Expected a path but"
-)
+_UNION_LINES = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
 
 
 def condense(error: Exception) -> str:
-    """Return the cause in a message of the parser's, without its list of every type that it tried."""
+    """Return a message of the parser's on one line, without its list of every type that it tried."""
     lines = [line.strip().removeprefix("- ") for line in str(error).splitlines()]
-    text = " ".join(line for line in lines if line and not _PARSER_NOISE.match(line))
-    return re.sub(
-        r'Parser key "(.+?)"|<class \'(.+?)\'>|typing\.Literal', lambda m: m[1] or m[2] or "value in ", text
-    )
+    return " ".join(line for line in lines if line and not line.startswith(_UNION_LINES))
 
 
 @contextmanager
@@ -41,62 +34,60 @@ def blame(option: str) -> Iterator[None]:
 
 
 class Config:
-    """The ``options`` that ``args`` gave to ``command``. ``name`` is the config file's stem."""
+    """The ``options`` that ``args`` gave to ``command``. ``name`` is the config file's stem.
+
+    The stages get every object from ``build``. ``wandb`` holds the arguments of the config's ``WandbLogger``,
+    if it has one.
+    """
 
     def __init__(
         self, parser: LightningArgumentParser, options: Namespace, command: str, args: list[str], name: str
     ) -> None:
         if not options.get("data"):
             raise InputError("The config has no data. Add, for example, data: {class_path: USPSDataModule}.")
-        self.options = options
-        self.command = command
-        self.args = args
-        self.name = name
-        self._parser = parser
+        self.options, self.command, self.args, self.name, self._parser = options, command, args, name, parser
         defaults = parser.get_defaults(skip_validation=True).trainer
-        self._trainer = {
-            key: options.trainer[key] for key in vars(defaults) if options.trainer[key] != defaults[key]
-        }
+        self._trainer = {key: value for key, value in vars(options.trainer).items() if value != defaults[key]}
         self._stages = {stage: self._parse_stage(stage) for stage in TRAINED_STAGES}
+        self.wandb = self._take_wandb()
 
-    def resolved(self) -> dict[str, Any]:
-        """Return every option that shapes the results, in plain types. It is a valid config again."""
-        settings: dict[str, Any] = yaml.safe_load(self._parser.dump(self.options, skip_unset=False))
+    def resolved(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Return every option that shapes the results, in plain types. It is a valid config again.
+
+        Given a ``stored`` config, return that one's instead, with today's defaults for what it lacks.
+        """
+        with blame("the run's config.yaml"):
+            options = self.options if stored is None else self._parser.parse_object(stored)
+        settings: dict[str, Any] = yaml.safe_load(self._parser.dump(options, skip_unset=False))
         return {key: value for key, value in settings.items() if key not in ("output", "resume", "ckpt_path")}
 
-    def build(self, section: str) -> Any:
-        """Return a new object for ``model``, ``source``, ``data``, ``search`` or ``search_options``."""
-        return self._instantiate(section, self.options[section])
-
-    def _instantiate(self, section: str, options: Namespace) -> Any:
+    def build(self, section: str, options: Namespace | None = None) -> Any:
+        """Return a new object for a section such as ``model`` or ``data``, from its options or from these."""
+        options = self.options[section] if options is None else options
         with blame(section):
             return self._parser.instantiate(Namespace({section: options})).get(section)  # type: ignore[no-untyped-call]
 
-    def trainer_options(self) -> dict[str, Any]:
-        """Return the Trainer options that the user set, and ``patience``, with new callbacks and loggers."""
-        patience = {} if self.options.patience is None else {"patience": self.options.patience}
-        return self._build_trainer(self._trainer) | patience
+    def trainer_options(self, stage: str | None = None) -> dict[str, Any]:
+        """Return the user's Trainer options and ``patience``, for all stages or for ``stage`` alone.
 
-    def stage_options(self, stage: str) -> dict[str, Any]:
-        """Return the same for what the user set for ``stage`` alone."""
-        options = dict(self._stages.get(stage, {}))
-        patience = {"patience": options.pop("patience")} if "patience" in options else {}
-        return self._build_trainer(options) | patience
+        Callbacks and loggers are new each time.
+        """
+        options = dict(self._trainer if stage is None else self._stages.get(stage, {}))
+        patience = options.pop("patience", self.options.patience if stage is None else None)
+        built = self.build("trainer", Namespace(options))  # type: ignore[no-untyped-call]
+        given = {key: built[key] for key in options} | {"patience": patience}
+        return {key: value for key, value in given.items() if value is not None}
 
-    def take_logger(self, class_name: str) -> dict[str, Any] | None:
-        """Remove a logger from those that each Trainer gets, and return its arguments."""
+    def _take_wandb(self) -> dict[str, Any] | None:
+        """Set that logger aside: ``Tracker`` builds one for each stage, on the run of its method and seed."""
         given = self._trainer.get("logger")
         loggers = given if isinstance(given, list) else [given]
         for logger in loggers:
-            if isinstance(logger, Namespace) and logger.class_path.endswith(f".{class_name}"):
+            if isinstance(logger, Namespace) and logger.class_path.endswith(".WandbLogger"):
                 self._trainer["logger"] = [other for other in loggers if other is not logger] or None
                 spec = logger.as_dict()
                 return {**spec.get("init_args", {}), **spec.get("dict_kwargs", {})}
         return None
-
-    def _build_trainer(self, options: dict[str, Any]) -> dict[str, Any]:
-        built = self._instantiate("trainer", Namespace(options))  # type: ignore[no-untyped-call]
-        return {key: built[key] for key in options if built[key] is not None}
 
     def _parse_stage(self, stage: str) -> dict[str, Any]:
         given = dict(self.options.stages[stage] or {})
@@ -104,11 +95,9 @@ class Config:
         if patience is not None and not (isinstance(patience, int) and patience > 0):
             raise InputError(f"stages.{stage}.patience must be a whole number above 0, not {patience!r}.")
         for key in sorted(given.keys() & {"accelerator", "devices", "num_nodes"}):
-            raise InputError(
-                f"All stages run on the same devices. Move stages.{stage}.{key} to trainer.{key}."
-            )
+            raise InputError(f"All stages share their devices. Move stages.{stage}.{key} to trainer.{key}.")
         if given:
             with blame(f"stages.{stage}"):
                 parsed = self._parser.parse_object({"trainer": given}, self.options.clone()).trainer
             given = {key: parsed[key] for key in given}
-        return given if patience is None else {**given, "patience": patience}
+        return {**given, "patience": patience}

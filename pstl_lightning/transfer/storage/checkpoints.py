@@ -3,7 +3,6 @@
 import io
 import pickle
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -30,7 +29,9 @@ class SafeCheckpointIO(TorchCheckpointIO):
     ) -> None:
         checkpoint = {**checkpoint, STAMP: self.stamp}
         for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
-            checkpoint[key] = _plain_hyperparameters(checkpoint[key])
+            # Objects are left out: modules are built from the config, so nothing here needs them.
+            values = {k: str(v) if isinstance(v, PurePath) else v for k, v in checkpoint[key].items()}
+            checkpoint[key] = {k: v for k, v in values.items() if _is_plain(v)}
         # Writing to a file, torch.save would turn a full disk into a message about stream positions.
         buffer = io.BytesIO()
         torch.save(checkpoint, buffer)
@@ -81,12 +82,6 @@ def read_checkpoint(path: Path, remedy: str) -> dict[str, Any]:
         stamp = checkpoint[STAMP]
         check_format(stamp.get("format") if isinstance(stamp, dict) else stamp, path)
     return checkpoint
-
-
-def _plain_hyperparameters(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out objects: modules are built from the config, so nothing here needs them."""
-    as_text = {name: str(value) if isinstance(value, PurePath) else value for name, value in values.items()}
-    return {name: value for name, value in as_text.items() if _is_plain(value)}
 
 
 def _is_plain(value: Any) -> bool:

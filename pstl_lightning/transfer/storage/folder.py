@@ -6,7 +6,7 @@ import platform
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.storage.formats import check_format, read_json, write_json, write_text
 
 _LOCK = ".lock"
+_PARTIAL = ".*.[0-9]*.partial"
+"""What a kill leaves behind in the middle of an atomic write."""
 _PACKAGES = ("pstl_lightning", "torch", "pytorch-lightning", "torchmetrics", "torchvision", "numpy")
 
 
@@ -27,11 +29,9 @@ def new_folder(name: str) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):
         folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
-        try:
+        with suppress(FileExistsError):
             folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+            break
     return folder
 
 
@@ -44,14 +44,13 @@ def check_output(config: Config, weights: Path | None) -> None:
     folder = Path(config.options.output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output: {folder} is a file. Give a new folder.")
-    if not folder.exists() or all(path.name == _LOCK or _is_partial(path) for path in folder.iterdir()):
+    if not folder.exists() or all(path.name == _LOCK or path.match(_PARTIAL) for path in folder.iterdir()):
         return
     if not (folder / "run.json").exists():
         raise InputError(f"--output: {folder} holds files, and no run. Give a new or empty folder.")
     if not config.options.resume:
         raise InputError(f"--output: {folder} already holds a run. Give a new folder, or add --resume true.")
-    changes = _changes(folder, config, weights)
-    if changes:
+    if changes := _changes(folder, config, weights):
         raise InputError(
             f"Cannot resume {folder} with a changed config: {'; '.join(changes)}. "
             "Change that back, or give a new --output."
@@ -68,9 +67,7 @@ def claim_folder(config: Config, weights: Path | None) -> Iterator[Path]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise InputError(
-            f"Another run is writing to {folder}. Wait for it, or give a new --output."
-        ) from None
+        raise InputError(f"Another run is writing to {folder}. Wait, or give a new --output.") from None
     try:
         # Another run may have come and gone since the first check.
         check_output(config, weights)
@@ -80,17 +77,11 @@ def claim_folder(config: Config, weights: Path | None) -> Iterator[Path]:
             write_json(folder / "run.json", {**about, "source_weights_sha256": _digest(weights)})
         if not (folder / "config.yaml").exists():
             write_text(folder / "config.yaml", yaml.safe_dump(config.resolved(), sort_keys=False))
-        for leftover in filter(_is_partial, folder.rglob(".*")):
+        for leftover in folder.rglob(_PARTIAL):
             leftover.unlink()
         yield folder
     finally:
         lock.release()
-
-
-def _is_partial(path: Path) -> bool:
-    """Whether a kill left ``path`` behind in the middle of an atomic write."""
-    parts = path.name.split(".")
-    return len(parts) > 3 and not parts[0] and parts[-2].isdecimal() and parts[-1] == "partial"
 
 
 def _digest(path: Path | None) -> str | None:
@@ -115,18 +106,22 @@ def _changes(folder: Path, config: Config, weights: Path | None) -> list[str]:
         raise InputError(f"{path} is damaged, so the run cannot be resumed. Give a new --output.") from error
     check_format(stored.get("format"), path)
     before, now = _flatten(stored), _flatten(config.resolved())
-    changes = [
-        f"{key} was {before.get(key)!r} and is {now.get(key)!r}"
-        for key in before | now
-        if before.get(key) != now.get(key) and key != "format"
-    ]
+    changed = [key for key in before if before[key] != now.get(key) and key != "format"]
+    if not changed:
+        # Options that the classes have gained since must be at their defaults. Parsing imports the stored
+        # classes, so it waits until they are known to be those of today's config.
+        before = _flatten(config.resolved(stored))
+        changed = [key for key in before | now if before.get(key) != now.get(key) and key != "format"]
+    changes = [f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in changed]
     if not changes and about["source_weights_sha256"] != _digest(weights):
         return [f"the content of source_weights ({weights}) differs"]
     return changes[:5]
 
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+def _flatten(value: Any, path: str = "") -> dict[str, Any]:
+    """Return the leaves by their dotted paths. A list of classes, such as the callbacks, is no leaf."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {path.removeprefix("."): value}
+    return {name: leaf for key in value for name, leaf in _flatten(value[key], f"{path}.{key}").items()}

@@ -1,6 +1,7 @@
 """Weights into and out of a module: our checkpoints, other people's, and safetensors."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from pytorch_lightning import LightningModule
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import atomic_write
 from pstl_lightning.transfer.storage.checkpoints import STAMP, read_checkpoint
@@ -59,18 +61,14 @@ class Weights:
 
     def load_into(self, module: LightningModule) -> None:
         """Give ``module`` these weights, and whatever shape it saved with them."""
-        importer = None if self.stamp else getattr(module, "import_weights", None)
+        importer = None if self.stamp else overridden(module_hooks(module).import_weights)
         try:
-            if importer and "pytorch-lightning_version" not in self.checkpoint:
-                importer(copy.deepcopy(self.checkpoint["state_dict"]), self.metadata)
-                return
-            try:
-                self._restore(module)
-            except (KeyError, RuntimeError, InputError):
+            if not importer or "pytorch-lightning_version" in self.checkpoint:
                 # A Lightning checkpoint of some other module may still hold a network that this one knows.
-                if not importer:
-                    raise
-                importer(copy.deepcopy(self.checkpoint["state_dict"]), self.metadata)
+                with suppress(*(KeyError, RuntimeError, InputError) if importer else ()):
+                    return self._restore(module)
+            assert importer is not None
+            importer(copy.deepcopy(self.checkpoint["state_dict"]), self.metadata)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
         except (KeyError, RuntimeError) as error:
@@ -90,8 +88,7 @@ class Weights:
 
 def export_safetensors(module: LightningModule, path: Path) -> None:
     """Write the weights in a form that loads without this package."""
-    exporter = getattr(module, "export_weights", None)
-    tensors, metadata = exporter() if exporter else (module.state_dict(), dict[str, str]())
+    tensors, metadata = module_hooks(module).export_weights()
     # The format has no shared or strided tensors.
     separate = {
         name: value.detach().to("cpu", copy=True).contiguous()

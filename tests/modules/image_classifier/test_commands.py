@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+import yaml
 from safetensors.torch import load_file
+from sklearn.metrics import accuracy_score
 
-from pstl_lightning import cli
+from pstl_lightning import cli, datamodules
 from pstl_lightning.datamodules import MNISTDataModule, USPSDataModule
 from pstl_lightning.networks.backbones import TimmBackbone
 from tests.image_samples import save_arrays, save_folders, stripes
@@ -25,6 +27,13 @@ def run(command, config, *args):
 
 def results(folder):
     return json.loads((folder / "results.json").read_text())["runs"]
+
+
+def held_out_classes(config):
+    """Return the true class of each held-out image, from a DataModule that no command has touched."""
+    spec = yaml.safe_load(Path(config).read_text())["data"]
+    data = getattr(datamodules, spec["class_path"].rpartition(".")[2])(**spec["init_args"])
+    return [data.classes[label] for _, labels in data.full_test_dataloader() for label in labels]
 
 
 @pytest.fixture
@@ -54,11 +63,15 @@ def stand_ins(tmp_path, monkeypatch):
     [CONFIGS / "quickstart.yaml", CONFIGS / "stochasticnet.yaml", *sorted(CONFIGS.glob("images/*.yaml"))],
     ids=lambda path: path.stem,
 )
-def test_every_shipped_config_runs(stand_ins, tmp_path, config):
+def test_every_shipped_config_reports_the_accuracy_of_its_predictions(stand_ins, tmp_path, config):
     small = ["--data.train_size=12", "--model.image_size=16", "--method=finetune"]
     run("fit", config, *BRIEF, *small, "--output=out")
     (result,) = results(tmp_path / "out")
-    assert 0 <= result["test_full"] <= 1
+    weights = ["--ckpt_path=out/model.ckpt", "--output=predicted.csv"]
+    run("predict", "out/config.yaml", *weights)
+    predicted = [row["class"] for row in csv.DictReader(Path("predicted.csv").read_text().splitlines())]
+    true = held_out_classes("out/config.yaml")
+    assert result["test_full"] == pytest.approx(accuracy_score(true, predicted))
     assert (tmp_path / "out" / result["folder"] / "confusion.png").exists()
 
 

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from pstl_lightning import Greedy, ParameterSearch
 from pstl_lightning.datamodules import ArrayDataModule, HandwrittenDigitsDataModule
 from pstl_lightning.errors import InputError
-from pstl_lightning.modules import ImageClassifier, image_classifier
+from pstl_lightning.modules import ImageClassifier
+from pstl_lightning.modules.image_classifier import module as image_classifier
 from pstl_lightning.modules.image_classifier.linear_probe import head_inputs
 from tests.image_samples import array_data, quiet_trainer, save_arrays
 
@@ -42,6 +43,16 @@ def trained(tmp_path_factory):
 
 def load(checkpoint):
     return ImageClassifier.load_from_checkpoint(checkpoint, weights_only=True)
+
+
+def test_a_trainer_changes_no_option_of_the_data_and_each_module_gets_its_own_size():
+    data = HandwrittenDigitsDataModule(test_size=10)
+    before = data.preprocessing
+    for size in (8, 16):
+        trainer = quiet_trainer()
+        trainer.test(ImageClassifier(image_size=size), data, verbose=False)
+        assert everything(trainer.test_dataloaders)[0].shape[-1] == size
+    assert data.preprocessing is before
 
 
 def test_scores_agree_with_scikit_learn():

@@ -94,7 +94,7 @@ def test_weights_that_do_not_fit_are_named():
 
 def test_pretrained_weights_start_every_method_but_scratch(tmp_path, hub):
     data = array_data(tmp_path)
-    for method, rates in (("finetune", (3e-5, 1e-4, 3e-4)), ("scratch", (3e-4, 1e-3, 3e-3))):
+    for method, rates in (("finetune", (7e-4, 2e-3)), ("scratch", (3e-4, 1e-3, 3e-3))):
         module = ImageClassifier("timm/test_resnet")
         module.adapt_to(data)
         module.begin_stage("target", method)

@@ -124,7 +124,7 @@ def test_two_ranks_write_the_placement_that_one_does(compared, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", [None, Greedy, Subspace])
-def test_a_resumed_fit_ends_with_the_same_weights_and_ledger(tmp_path, strategy):
+def test_a_resumed_fit_ends_with_the_same_weights_and_log(tmp_path, strategy):
     class Save(Checkpoint):
         def on_train_epoch_end(self, trainer, module):
             if trainer.current_epoch == 1:
@@ -138,12 +138,12 @@ def test_a_resumed_fit_ends_with_the_same_weights_and_ledger(tmp_path, strategy)
         )
         search = [ParameterSearch(strategy())] if strategy else []
         trainer(4, *search, *callbacks).fit(module, datamodule=data, ckpt_path=start, weights_only=True)
-        return module.state_dict(), module.campaigns[0].ledger
+        return module.state_dict(), module.budgets[0].log
 
-    (weights, ledger), (again, resumed) = fit(None, Save()), fit(tmp_path / "half.ckpt")
+    (weights, log), (again, resumed) = fit(None, Save()), fit(tmp_path / "half.ckpt")
     torch.testing.assert_close(again, weights, rtol=0, atol=0)
-    assert len(ledger.played) > 12, "the episodes after the two start-ups are counted"
-    assert resumed.curve == ledger.curve and (resumed.best == ledger.best).all()
+    assert len(log.played) > 12, "the episodes after the two start-ups are counted"
+    assert resumed.curve == log.curve and (resumed.best == log.best).all()
 
 
 @pytest.mark.parametrize("policy", ["maps", "thesis"])

@@ -298,8 +298,12 @@ def test_subjects_that_only_the_source_had_are_not_tested_once_they_have_methyla
     module = adapted(source)
     module.adapt_to(target)
     later = HealthDataModule(**study.files())
-    mae(module, later)
-    assert {later.cohort.subjects[at] for at in later.places("held_out")} == set(source.split.held_out)
+    own_test, scoring = later.split.test, trainer()
+    scoring.test(module, datamodule=later, verbose=False)
+    assert len(scoring.test_dataloaders.dataset) == len(target.split.test) != len(own_test)
+    assert later.split.test == own_test, "the module leaves the DataModule as it was"
+    held_out = later.seen_by(module).places("held_out")
+    assert {later.cohort.subjects[at] for at in held_out} == set(source.split.held_out)
 
 
 def test_the_manuals_python_example_beats_the_median(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ def printed_config(capsys, *args):
         (("--model", "ImageClasifier"), "ImageClassifier"),
         (("--model", "nowhere.Net"), "nowhere"),
         (("--seeds", 5), "compare"),
-        (("--trainer.max_epochs", "many"), "trainer.max_epochs: Expected"),
+        (("--trainer.max_epochs", "many"), '"trainer.max_epochs": Expected'),
         (("--data", "USPSDataModule", "--data.batch_size", 0), "error: data: batch_size: give 1 or more"),
         (("--model.depth", 3), "depth"),
         (("--method", "linear_probe"), "Choose from scratch"),
@@ -80,6 +80,15 @@ def test_help_answers(capsys, args):
         cli.main(args)
 
     assert stop.value.code == 0 and "usage: python -m pstl_lightning" in capsys.readouterr().out
+
+
+def test_short_names_resolve_in_a_new_process_and_are_stored_as_public_paths(tmp_path):
+    args = ["fit", "--config", "configs/chips/thesis.yaml", "--print_config"]
+    done = subprocess.run([sys.executable, "-m", "pstl_lightning", *args], cwd=tmp_path, capture_output=True)
+
+    config = yaml.safe_load(done.stdout)
+    assert config["model"]["class_path"] == "pstl_lightning.MacroPlacer"
+    assert config["data"]["class_path"] == "pstl_lightning.NetlistDataModule"
 
 
 def imported_by(folder, *args):
