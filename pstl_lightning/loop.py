@@ -74,13 +74,8 @@ class SearchLoop(_TrainingEpochLoop):
             combined = combine(given.iterables, given._mode)
             combined.flattened = [whole_loader(loader, seed, copy) for loader in given.flattened]
             batches = iter(combined)
-            most = (
-                limit
-                if isinstance(limit, int)
-                else None
-                if limit == 1
-                else max(1, int(len(combined) * limit))
-            )
+            share = None if limit == 1 or isinstance(limit, int) else max(1, int(len(combined) * limit))
+            most = limit if isinstance(limit, int) else share
             # Not islice(batches): a CombinedLoader starts again whenever iter() is called on it.
             for batch, _, index in islice(iter(lambda: next(batches, None), None), most):
                 if batch is not None:
@@ -182,11 +177,8 @@ def training_loader(trainer: Trainer) -> Any:
 
 
 def _package(trainer: Any) -> ModuleType:
-    return (
-        pytorch_lightning
-        if isinstance(trainer, pytorch_lightning.Trainer)
-        else import_module("lightning.pytorch")
-    )
+    ours = isinstance(trainer, pytorch_lightning.Trainer)
+    return pytorch_lightning if ours else import_module("lightning.pytorch")
 
 
 @cache

@@ -10,6 +10,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from pstl_lightning.callbacks.training_step import TrainingStep
+from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import SearchLoop
 from pstl_lightning.search import Problem, Strategy, Subspace
@@ -85,7 +86,7 @@ class ParameterSearch(_EitherCallback):
         select_parameters(module, self._patterns(module))
 
     def _patterns(self, module: LightningModule) -> str | list[str] | None:
-        return getattr(module, "search_parameters", None) if self.parameters is None else self.parameters
+        return module_hooks(module).search_parameters if self.parameters is None else self.parameters
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Install the search loop."""
@@ -106,7 +107,7 @@ class ParameterSearch(_EitherCallback):
     ) -> tuple[Callable[[], float], Any]:
         train = loop.loader(self.seed, training=True)
         assert train is not None
-        step, own = TrainingStep(pl_module, loop), getattr(pl_module, "search_fitness", None)
+        step, own = TrainingStep(pl_module, loop), overridden(module_hooks(pl_module).search_fitness)
         by_step = self.fitness is None and own is None
 
         def fitness(batch: Any, index: int) -> Any:

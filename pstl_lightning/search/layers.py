@@ -77,22 +77,14 @@ class Layer:
         places = windows.shape[:start]
         if places.numel() <= most:
             return self.input_rows(inputs)
-        return (
-            windows[tuple(torch.randint(size, (most,), generator=random) for size in places)]
-            .flatten(1)
-            .float()
-        )
+        drawn = tuple(torch.randint(size, (most,), generator=random) for size in places)
+        return windows[drawn].flatten(1).float()
 
     def rows_of(self, problem: Problem, batches: list[Batch], most: int, random: torch.Generator) -> Tensor:
         """Return up to about ``most`` input rows from all of ``batches``."""
         share = most / sum(batch.size for batch in batches)
-        return torch.cat(
-            [
-                self.some_rows(x, ceil(share * b.size), random)
-                for b in batches
-                for x in self.inputs(problem, b)
-            ]
-        )
+        given = ((inputs, batch.size) for batch in batches for inputs in self.inputs(problem, batch))
+        return torch.cat([self.some_rows(inputs, ceil(share * size), random) for inputs, size in given])
 
     def output_rows(self, outputs: Tensor) -> Tensor:
         """Return outputs in the order of :meth:`input_rows`: (samples x positions, filters)."""
@@ -150,14 +142,13 @@ def find_layers(problem: Problem, batch: Batch) -> list[Layer]:
         layer = Layer(name, biases.get(name), module, tuple(outputs.shape), uses.grid if flat else None)
         seen[name], uses.grid = (layer, inputs[:1].clone(), outputs[:1].clone()), None
 
+    searched = {name: problem.parameters[name] for name in names.values()}
     with ExitStack() as stack:
         for module in problem.network.modules():
             if isinstance(module, Plain) and id(module.weight) in names:
                 stack.enter_context(_hooked(module, partial(note, module)))
         with uses:
-            trace = record(
-                problem.fitness, batch, {name: problem.parameters[name] for name in names.values()}
-            )
+            trace = record(problem.fitness, batch, searched)
     # Compiled code shows no use.
     order = list(dict.fromkeys(reversed(uses.used)))[::-1] or list(names.values())
     if trace.obstacle is None:

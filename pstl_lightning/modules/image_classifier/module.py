@@ -31,6 +31,7 @@ BATCH_NORM_RATES, LAYER_NORM_RATES = (7e-4, 2e-3), (2e-5, 1e-4)
 """For pretrained weights. BatchNorm undoes a filter's scale, so those networks want far larger steps."""
 CYCLE_EPOCHS, CYCLE_IMAGES, CYCLE_WARM_UP, WEIGHT_DECAY = 30, 360, 0.25, 0.01
 PATIENCE = 20
+WHOLE_CYCLE: dict[str, Any] = {"patience": None, "keep_last": True}
 WARM_UP_STEPS, DECAY_FROM_EPOCH = 36, 3
 IMAGES_PER_STAGE = 220_000
 MIN_EPOCHS, MAX_EPOCHS = 4, 200
@@ -99,10 +100,8 @@ class ImageClassifier(ImageNetworkModule):
         if method == "scratch":
             if self.pretrained:
                 self.draw_network(self.classes)
-                self.learning_rates, self._one_cycle = (
-                    check_rates(*self._given_rates, LEARNING_RATES)[0],
-                    False,
-                )
+                self.learning_rates = check_rates(*self._given_rates, LEARNING_RATES)[0]
+                self._one_cycle = False
         elif stage != "source" and self.transfer == "convolutions":
             self.network.requires_grad_(False)
             with seeded("dense layers"):
@@ -113,15 +112,10 @@ class ImageClassifier(ImageNetworkModule):
                             layer.reset_parameters()
 
     def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
+        epochs, stopping = IMAGES_PER_STAGE // self._train_images, {"patience": PATIENCE}
         if self._one_cycle:
-            epochs = round(CYCLE_EPOCHS * math.sqrt(CYCLE_IMAGES / self._train_images))
-            return {
-                "max_epochs": min(max(epochs, MIN_EPOCHS), MAX_EPOCHS),
-                "patience": None,
-                "keep_last": True,
-            }
-        epochs = min(max(IMAGES_PER_STAGE // self._train_images, MIN_EPOCHS), MAX_EPOCHS)
-        return {"max_epochs": epochs, "patience": PATIENCE}
+            epochs, stopping = round(CYCLE_EPOCHS * math.sqrt(CYCLE_IMAGES / self._train_images)), WHOLE_CYCLE
+        return {"max_epochs": min(max(epochs, MIN_EPOCHS), MAX_EPOCHS), **stopping}
 
     def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:
         """Return each image's cross-entropy."""
@@ -165,9 +159,8 @@ class ImageClassifier(ImageNetworkModule):
         # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(
-            trained, self.learning_rate, weight_decay=WEIGHT_DECAY * self._one_cycle, fused=fused
-        )
+        decay = WEIGHT_DECAY * self._one_cycle
+        optimizer = torch.optim.AdamW(trained, self.learning_rate, weight_decay=decay, fused=fused)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step + 1))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -177,9 +170,8 @@ class ImageClassifier(ImageNetworkModule):
             done = min(step / (steps + 1), 1.0)
             cooled = (done - CYCLE_WARM_UP) / (1 - CYCLE_WARM_UP)
             return done / CYCLE_WARM_UP if cooled < 0 else (1 + math.cos(math.pi * cooled)) / 2
-        decay_from = (
-            DECAY_FROM_EPOCH * self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
-        )
+        steps = self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
+        decay_from = DECAY_FROM_EPOCH * steps
         return min(step / min(WARM_UP_STEPS, max(decay_from, 1)), 1.0, math.sqrt(decay_from / step))
 
     def on_train_start(self) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from pstl_lightning.datamodules.health.preparation import Doubles, Scales
 from pstl_lightning.figures import save_picture, shortened
@@ -43,8 +44,6 @@ def report_errors(
 
 
 def _draw(true: Doubles, predicted: Doubles, names: list[str], ratios: Doubles, path: Path) -> None:
-    from matplotlib.figure import Figure
-
     order = np.argsort(ratios)
     order = order[np.linspace(0, len(order) - 1, min(len(order), MOST_DRAWN)).round().astype(int)]
     height = max(4.6, 1.1 + 0.135 * len(order))

@@ -118,10 +118,8 @@ class ActivationCache:
         plan, self._patch = self._plan(name), None
         if chosen is not None and not self._stale and plan.calls:
             first = plan.calls[0]
-            as_weight = [slot in plan.changed for slot in first.inputs] in (
-                [False, True],
-                [False, True, False],
-            )
+            changed = [slot in plan.changed for slot in first.inputs]
+            as_weight = changed in ([False, True], [False, True, False])
             if as_weight and channel_updates.is_layer(self.trace, first) and first.outputs[0] in self._values:
                 self._patch = chosen, self._values[first.outputs[0]]
         self._values = {slot: value for slot, value in self._values.items() if slot not in plan.changed}
@@ -133,9 +131,8 @@ class ActivationCache:
         """Recompute what is stale, by the plain calls so that no rounding builds up; return the fitness."""
         if self._patch is not None:
             (chosen, before), call, self._patch = self._patch, self._stale[0], None
-            after = channel_updates.patched_output(
-                call, chosen, self._unchanged(frozenset(call.inputs)), before
-            )
+            inputs = self._unchanged(frozenset(call.inputs))
+            after = channel_updates.patched_output(call, chosen, inputs, before)
             if after is not None:
                 self._values[call.outputs[0]], self._stale = after, self._stale[1:]
         if self._stale:

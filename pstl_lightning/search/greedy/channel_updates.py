@@ -98,10 +98,8 @@ def absorb(
 ) -> Tensor:
     """Return a layer's output when only some channels of its input differ from the cached ones."""
     difference = changed.values - changed.of(cached[call.inputs[0]])
-    added, before = (
-        _product(call, difference, changed.of(values[call.args[1].index])),
-        cached[call.outputs[0]],
-    )
+    added = _product(call, difference, changed.of(values[call.args[1].index]))
+    before = cached[call.outputs[0]]
     # A sum has its first term's memory layout, and a later view may rely on the cached one.
     return added.add_(before) if added.stride() == before.stride() else before + added
 

@@ -55,14 +55,7 @@ class ReplayCache:
             columns.append(torch.zeros(len(mine), sum(batch.size for batch in group), device=problem.device))
             for row, index in zip(columns[-1], mine, strict=True):
                 with problem.trying(candidate(index)):
-                    row.copy_(
-                        torch.cat(
-                            [
-                                by_sample(self._score(*pair), pair[0])
-                                for pair in zip(group, traces, strict=True)
-                            ]
-                        )
-                    )
+                    row.copy_(torch.cat(list(map(by_sample, map(self._score, group, traces), group))))
         return problem.ranks.gather(torch.cat(columns, 1), count)
 
 

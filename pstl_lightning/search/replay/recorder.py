@@ -112,12 +112,8 @@ class _Recorder(TorchFunctionMode):
             return result
         if not outputs and not isinstance(result, int):
             return self._escape(name, result)
-        if (
-            len(outputs) == 1
-            and outputs[0] is tensors[0]
-            and not writes
-            and self.slot_of(tensors[0]) is not None
-        ):
+        unchanged = len(outputs) == 1 and outputs[0] is tensors[0] and not writes
+        if unchanged and self.slot_of(tensors[0]) is not None:
             return result  # such as dropout in eval mode
         slots = tuple(self._add_output(tensor) for tensor in outputs)
         if writes:

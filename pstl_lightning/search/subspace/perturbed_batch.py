@@ -136,14 +136,11 @@ class CachedBatch:
     def perturb(self, coefficients: Sequence[Tensor], layer: int, noises: Tensor) -> Answer:
         """Score the samples once for each of ``noises``."""
         values = dict(self._values)
-        for position, (span, call, move) in enumerate(
-            zip(self._spans, self._layers, coefficients, strict=True)
-        ):
+        for position, move in enumerate(coefficients):
+            span, output = self._spans[position], self._layers[position].outputs[0]
             if position in self._fixed:
-                cached = values[call.outputs[0]]
-                values[call.outputs[0]] = cached + (self._fixed[position] @ move).view(cached.shape).to(
-                    cached
-                )
+                cached = values[output]
+                values[output] = cached + (self._fixed[position] @ move).view(cached.shape).to(cached)
             else:
                 values |= {self._slots[name]: weight for name, weight in span.weights(move).items()}
         span, call, later = self._spans[layer], self._layers[layer], []
