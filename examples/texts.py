@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer
 
+from pstl_lightning import add_taps
+
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -29,7 +31,7 @@ class TextClassifier(LightningModule):
 
     def __init__(self, classes: int, encoder: str = ENCODER):
         super().__init__()
-        self.network = TextNetwork(classes, encoder)
+        self.network = add_taps(TextNetwork(classes, encoder))
 
     def training_step(self, batch):
         return F.cross_entropy(self.network(**batch[0]), batch[1])

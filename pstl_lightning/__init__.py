@@ -10,17 +10,19 @@ if TYPE_CHECKING:
     from pstl_lightning.callbacks.parameter_search import ParameterSearch
     from pstl_lightning.contracts import TransferDataModule, TransferModule
     from pstl_lightning.loop import SearchLoop
-    from pstl_lightning.search import Greedy, Strategy, Subspace
+    from pstl_lightning.networks.taps import add_taps
+    from pstl_lightning.search import DatasetMetric, Greedy, Strategy, Subspace
 
 _HOMES = {
     "ParameterSearch": "callbacks.parameter_search",
     "SearchLoop": "loop",
+    "add_taps": "networks.taps",
     **dict.fromkeys(["TransferDataModule", "TransferModule"], "contracts"),
-    **dict.fromkeys(["Greedy", "Strategy", "Subspace"], "search"),
+    **dict.fromkeys(["DatasetMetric", "Greedy", "Strategy", "Subspace"], "search"),
     **dict.fromkeys(modules.__all__, "modules"),
     **dict.fromkeys(datamodules.__all__, "datamodules"),
 }
 __all__ = ["Greedy", "InputError", "ParameterSearch", "SearchLoop", "Strategy", "Subspace"]
-__all__ += ["TransferDataModule", "TransferModule"]
+__all__ += ["DatasetMetric", "TransferDataModule", "TransferModule", "add_taps"]
 __all__ += [*modules.__all__, *datamodules.__all__]
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -17,7 +17,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.search.batches import Loader, whole_loader
+from pstl_lightning.search.batches import Loader, fixed_order, whole_loader
 
 
 class SearchLoop(_TrainingEpochLoop):
@@ -27,6 +27,8 @@ class SearchLoop(_TrainingEpochLoop):
     generation: Callable[[], float] | None = None
     """Runs a generation, logs it and returns its fitness."""
     first_batch: Any = None
+    sources: Sequence[int] | None = None
+    """Which sample of the data set each training sample is, if the sampler repeats some."""
 
     @classmethod
     def install(cls, trainer: Any) -> "SearchLoop":
@@ -70,9 +72,16 @@ class SearchLoop(_TrainingEpochLoop):
         if not isinstance(given, combine):
             given = combine(given, "max_size_cycle" if training else "sequential")
 
+        orders = [fixed_order(loader, seed) for loader in given.flattened]
+        if training:
+            repeats = len(orders) == 1 and orders[0] is not None and len(set(orders[0])) < len(orders[0])
+            self.sources = orders[0] if repeats else None
+
         def load(copy: int) -> Iterator[Any]:
             combined = combine(given.iterables, given._mode)
-            combined.flattened = [whole_loader(loader, seed, copy) for loader in given.flattened]
+            combined.flattened = [
+                whole_loader(*pair, copy) for pair in zip(given.flattened, orders, strict=True)
+            ]
             batches = iter(combined)
             share = None if limit == 1 or isinstance(limit, int) else max(1, int(len(combined) * limit))
             most = limit if isinstance(limit, int) else share
@@ -139,7 +148,7 @@ class SearchLoop(_TrainingEpochLoop):
         self.on_iteration_done()
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
-        return self._should_check_val_epoch()
+        return self._should_check_val_epoch() or (self.trainer.should_stop and self.trainer.enable_validation)
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         """Do nothing: no optimizer steps."""

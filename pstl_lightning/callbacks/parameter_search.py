@@ -15,7 +15,9 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.loop import SearchLoop
 from pstl_lightning.search import Problem, Strategy, Subspace
 from pstl_lightning.search.batches import map_tensors
+from pstl_lightning.search.dataset_metric import DatasetMetric
 from pstl_lightning.search.distributed import Ranks
+from pstl_lightning.search.metric_search import Objective
 from pstl_lightning.search.parameters import select_parameters
 from pstl_lightning.search.progress import Progress
 from pstl_lightning.search.strategy import require_at_least
@@ -31,7 +33,8 @@ else:
 class ParameterSearch(_EitherCallback):
     """Search a module's weights with forward passes, in place of gradient steps.
 
-    A generation is one epoch and one global step, so the Trainer's ``max_epochs`` sets their number.
+    A generation is one epoch and one global step, so the Trainer's ``max_epochs`` limits their number.
+    The fit stops sooner once nothing improves.
 
     Example::
 
@@ -40,10 +43,12 @@ class ParameterSearch(_EitherCallback):
     Args:
         strategy: How to search. The default is ``Subspace()``.
         parameters: Which parameters to search: shell-style patterns such as ``head.*``, or submodules'
-            names. The default is all. Frozen parameters are always left alone.
+            names. All that match are searched. By default the strategy chooses, and leaves embeddings out.
+            Frozen parameters are always left alone.
         fitness: ``(module, batch) -> Tensor``, one number or one per sample; lower is better. It needs no
             gradient, but must depend on the weights and the batch alone. The default is the module's
-            ``search_fitness(batch)`` if it has one, and otherwise its training loss in eval mode.
+            ``search_fitness(batch)`` if it has one, and otherwise its training loss in eval mode. A
+            ``DatasetMetric`` starts from that default, and then follows a metric of the whole data set.
         seed: Decides every random choice of the search.
         incremental: Reuse cached activations where that is safe. False scores every candidate by a whole
             forward pass, and finds the same winners.
@@ -58,7 +63,7 @@ class ParameterSearch(_EitherCallback):
         strategy: Strategy | None = None,
         *,
         parameters: str | list[str] | None = None,
-        fitness: Callable[[Any, Any], Tensor] | None = None,
+        fitness: Callable[[Any, Any], Tensor] | DatasetMetric | None = None,
         seed: int = 0,
         incremental: bool = True,
         cache_mb: int = 1024,
@@ -100,6 +105,7 @@ class ParameterSearch(_EitherCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Hand the search to the loop."""
         assert self._loop is not None
+        trainer.should_stop |= self._progress.finished
         self._loop.begin(partial(self._start, self._loop, trainer, pl_module))
 
     def _start(
@@ -108,13 +114,20 @@ class ParameterSearch(_EitherCallback):
         train = loop.loader(self.seed, training=True)
         assert train is not None
         step, own = TrainingStep(pl_module, loop), overridden(module_hooks(pl_module).search_fitness)
-        by_step = self.fitness is None and own is None
+        metric = self.fitness if isinstance(self.fitness, DatasetMetric) else None
+        given = None if isinstance(self.fitness, DatasetMetric) else self.fitness
+        by_step = given is None and own is None
 
         def fitness(batch: Any, index: int) -> Any:
             with trainer.precision_plugin.train_step_context():
-                if self.fitness is not None:
-                    return self.fitness(pl_module, batch)
+                if given is not None:
+                    return given(pl_module, batch)
                 return step(batch, index) if own is None else own(batch)
+
+        def outputs(batch: Any) -> tuple[Tensor, Tensor]:
+            assert metric is not None
+            with trainer.precision_plugin.train_step_context():
+                return metric.outputs(pl_module, batch)
 
         validation = loop.loader(self.seed, training=False)
         with step.muted():
@@ -124,21 +137,26 @@ class ParameterSearch(_EitherCallback):
                 train,
                 validation,
                 parameters=self._patterns(pl_module),
+                exhaustive=self.parameters is not None,
                 seed=self.seed,
                 incremental=self.incremental,
                 cache_bytes=self.cache_mb * 2**20,
-                ranks=Ranks(trainer.global_rank, trainer.world_size),
+                ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device),
             )
-            self._progress.start(problem)
+            problem.data.sources = loop.sources
+            self._progress.start(problem, Objective(metric, outputs) if metric else None)
 
         def generation() -> float:
             with step.muted():
                 outcome = self._progress.advance(may_drift=by_step)
             if by_step or (own is None and step.collects_outputs):
-                step.log_epoch(problem, changed=bool(outcome.mutation))
+                step.log_epoch(problem, self._progress.search, changed=bool(outcome.mutation))
             pl_module.log("fitness", outcome.fitness, prog_bar=True, batch_size=1)
             if outcome.val_fitness is not None:
                 pl_module.log("val_fitness", outcome.val_fitness, prog_bar=True, batch_size=1)
+            if outcome.metric is not None:
+                pl_module.log("held_out_metric", outcome.metric, prog_bar=True, batch_size=1)
+            trainer.should_stop |= self._progress.finished
             return outcome.fitness
 
         with problem.scoring():

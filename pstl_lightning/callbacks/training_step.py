@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from pstl_lightning.loop import SearchLoop
-from pstl_lightning.search import Problem
+from pstl_lightning.search import Problem, Search
 from pstl_lightning.search.sandbox import shadowed
 
 
@@ -24,6 +24,7 @@ class TrainingStep:
         self.collects_outputs = is_overridden("on_train_epoch_end", module, base)
         """Whether the module may rely on its step having run in every epoch."""
         self._logged: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self._logs = False
         self._backward: list[Tensor] = []
         self._report: list[tuple[tuple[Any, ...], dict[str, Any]]] | None = None
 
@@ -36,6 +37,7 @@ class TrainingStep:
 
     def _note_log(self, *args: Any, **kwargs: Any) -> None:
         self._logged.append((args, kwargs))
+        self._logs = True
 
     def _note_loss(self, loss: Tensor, *_: Any, **__: Any) -> None:
         self._backward.append(loss)
@@ -69,13 +71,13 @@ class TrainingStep:
                 if metric.update_count != count:  # others may hold a best value of all epochs
                     metric.reset()
 
-    def log_epoch(self, problem: Problem, changed: bool) -> None:
+    def log_epoch(self, problem: Problem, search: Search, changed: bool) -> None:
         """Log what an epoch of the step logs with the current weights. Unless they changed, it is known."""
-        stale = self._report is None or (self._report and changed)
+        stale = self._logs and (self._report is None or changed)
         if stale or self.collects_outputs or self._metrics:
             self._report = []
             with problem.scoring(), self._intercepted():
-                for batch in problem.train:
+                for batch in search.epoch(problem):
                     with (
                         problem.sandbox.isolated(batch) as data,
                         self._loop.trainer.precision_plugin.train_step_context(),

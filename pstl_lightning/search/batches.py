@@ -2,47 +2,64 @@
 
 import ctypes
 import platform
-from abc import ABC
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, fields, is_dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch import Tensor, nn
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
+from pstl_lightning.messages import tracked
 from pstl_lightning.search.randomness import generator
 
 Loader = Callable[[int], Iterable[Any]]
 """Yields one copy of the data as batches on the network's device. The same copy gives the same batches."""
 STEP_SAMPLES = 256
 """How many samples are worked on at a time."""
+_MOST_REPEATS = 3
+"""How many times the data a weighted sampler may stand for."""
 
 
-class _Frozen(ABC):  # noqa: B024
-    """Any frozen dataclass. ``apply_to_collection`` would give up after its first field."""
-
-    @classmethod
-    def __subclasshook__(cls, kind: Any) -> bool:
-        return is_dataclass(kind) and bool(kind.__dataclass_params__.frozen)  # type: ignore[union-attr]
-
-
-def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
-    """Return a batch of the same form with ``function`` applied to each tensor."""
-
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return function(item)
-        changed = copy(item)
-        for field in fields(item):
-            object.__setattr__(changed, field.name, map_tensors(function, getattr(item, field.name)))
-        return changed
-
-    return apply_to_collection(data, (Tensor, _Frozen), visit)
+def map_tensors(function: Callable[[Tensor], Any], data: Any, within: tuple[int, ...] = ()) -> Any:
+    """Return a batch of the same form with ``function`` applied to each tensor, even inside objects."""
+    if isinstance(data, Tensor):
+        return function(data)
+    if isinstance(data, str | int | float | None | nn.Module | type | ModuleType) or id(data) in within:
+        return data
+    parts: dict[Any, Any]
+    if isinstance(data, list | tuple | Mapping):
+        parts = dict(data.items() if isinstance(data, Mapping) else enumerate(data))
+    else:
+        slots = [name for kind in type(data).__mro__ for name in vars(kind).get("__slots__", ())]
+        parts = {name: getattr(data, name) for name in slots if name[:2] != "__" and hasattr(data, name)}
+        parts |= getattr(data, "__dict__", {})
+    mapped = {key: map_tensors(function, part, (*within, id(data))) for key, part in parts.items()}
+    if isinstance(data, tuple):
+        return type(data)(*mapped.values()) if hasattr(data, "_fields") else tuple(mapped.values())
+    is_container = isinstance(data, list | MutableMapping)
+    if not is_container and all(mapped[key] is part for key, part in parts.items()):
+        return data
+    if not is_container and isinstance(data, Mapping):
+        return mapped
+    changed = copy(data)
+    for key, part in mapped.items():
+        if is_container:
+            changed[key] = part
+        else:
+            object.__setattr__(changed, key, part)
+    return changed
 
 
 def tensors_in(data: Any) -> list[Tensor]:
@@ -55,6 +72,18 @@ def tensors_in(data: Any) -> list[Tensor]:
 
     map_tensors(note, data)
     return [tensor for tensor in found if tensor.layout == torch.strided]
+
+
+def form_of(batch: "Batch") -> str:
+    """Describe how a batch is put together, whatever its size."""
+    parts = (
+        batch.data
+        if isinstance(batch.data, Mapping)
+        else range(len(batch.data) if isinstance(batch.data, list | tuple) else 0)
+    )
+    return repr(
+        [type(batch.data), list(parts), [(tensor.ndim, tensor.dtype) for tensor in tensors_in(batch.data)]]
+    )
 
 
 def release_freed_memory() -> None:
@@ -93,43 +122,65 @@ class Batch:
     index: int
     size: int
     copy: int = 0
+    held_out: bool = False
 
     @classmethod
-    def of(cls, data: Any, index: int, copy: int = 0) -> "Batch":
+    def of(cls, data: Any, index: int, copy: int = 0, held_out: bool = False) -> "Batch":
         """Take the number of samples from the first tensor, as Lightning's logging does."""
-        size = next((len(tensor) for tensor in tensors_in(data) if tensor.ndim), 1)
-        return cls(data, index, size, copy)
+        size = next((len(tensor) for tensor in tensors_in(data) if tensor.ndim), None)
+        return cls(data, index, _length(data) if size is None else size, copy, held_out)
 
     def head(self, size: int) -> "Batch":
         """Return the first samples. Not every fitness accepts the result."""
         data = map_tensors(lambda t: t[:size] if t.ndim and len(t) == self.size else t, self.data)
-        return Batch.of(data, self.index, self.copy)
+        return replace(self, data=data, size=min(size, self.size) if tensors_in(data) else self.size)
+
+
+def _length(data: Any) -> int:
+    """Count the samples of a batch without tensors, such as lists of texts and labels."""
+    first = (
+        next(iter(data.values() if isinstance(data, Mapping) else data), None)
+        if isinstance(data, list | tuple | Mapping)
+        else data
+    )
+    if isinstance(first, list | tuple | Mapping):
+        return _length(first)
+    if getattr(first, "ndim", 0):
+        return len(first)  # type: ignore[arg-type]
+    return len(data) if isinstance(data, list | tuple) else 1
 
 
 class Batches:
-    """One copy of the data. Batches are kept until the budget is spent; the rest stream from the loader."""
+    """The unaugmented data. Batches are kept until the budget is spent; the rest stream from the loader."""
 
-    def __init__(self, loader: Loader, budget: Budget, copy: int = 0) -> None:
-        self._loader, self._copy = loader, copy
+    def __init__(self, loader: Loader, budget: Budget, held_out: bool = False, shown: bool = False) -> None:
+        self._loader, self._held_out = loader, held_out
         self.kept: list[Batch] = []
-        self.samples = self.count = 0
+        self.sizes: dict[int, int] = {}
+        """The number of samples in each batch that counts, by its index."""
         self.checksum = 0.0
         """Equal for equal data in any order, within rounding."""
-        for data in loader(copy):
-            batch, tensors = Batch.of(data, self.count, copy), tensors_in(data)
-            if len(self.kept) == self.count and budget.take(
-                sum(t.numel() * t.element_size() for t in tensors)
-            ):
+        for index, data in enumerate(tracked(loader(0), "Loading batches", shown=shown)):
+            batch, tensors = Batch.of(data, index, 0, held_out), tensors_in(data)
+            if len(self.kept) == index and budget.take(sum(tensor.nbytes for tensor in tensors)):
                 self.kept.append(batch)
-            self.samples += batch.size
-            self.count += 1
+            self.sizes[index] = batch.size
             self.checksum += sum(float(t.float().nan_to_num(0, 0, 0).cos().sum()) for t in tensors)
+        self.leave_out(())
+
+    def leave_out(self, indices: Collection[int]) -> None:
+        """Skip some batches from now on."""
+        self.sizes = {index: size for index, size in self.sizes.items() if index not in indices}
+        self.kept = [batch for batch in self.kept if batch.index in self.sizes]
+        self.samples, self.count = sum(self.sizes.values()), len(self.sizes)
 
     def __iter__(self) -> Iterator[Batch]:
         yield from self.kept
         if len(self.kept) < self.count:
-            for index, data in islice(enumerate(self._loader(self._copy)), len(self.kept), None):
-                yield Batch.of(data, index, self._copy)
+            streamed = set(list(self.sizes)[len(self.kept) :])
+            for index, data in enumerate(self._loader(0)):
+                if index in streamed:
+                    yield Batch.of(data, index, 0, self._held_out)
 
     @property
     def first(self) -> Batch:
@@ -149,27 +200,44 @@ def grouped(batches: Iterable[Batch], samples: int) -> Iterator[list[Batch]]:
         yield group
 
 
-def whole_loader(loader: Any, seed: int, copy: int) -> Any:
-    """Return a loader of every sample once, in an order that is the same on all ranks and for all copies.
-
-    A loader with a sampler of its own kind, which may weight or select samples, is used as it is.
-    """
-    if not isinstance(loader, DataLoader):
-        return loader
+def fixed_order(loader: Any, seed: int) -> Sequence[int] | None:
+    """Return the samples that a plain DataLoader's sampler stands for, alike on all ranks; or None."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        return None
     dataset: Any = loader.dataset
-    if hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(copy)
-    sampler = loader.sampler
-    if isinstance(sampler, DistributedSampler):
-        size, shuffled = len(sampler.dataset), sampler.shuffle  # type: ignore[arg-type]
-    elif type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement):
-        size, shuffled = len(sampler), type(sampler) is RandomSampler
+    sampler, random = loader.sampler, generator(seed, "order")
+    if isinstance(dataset, IterableDataset) or (
+        loader.batch_size is None and loader.batch_sampler is not None
+    ):
+        return None
+    order: Tensor
+    if isinstance(sampler, WeightedRandomSampler) and sampler.replacement:
+        # One draw would miss a third of the samples. Each comes in proportion to its weight instead.
+        shares = sampler.weights / sampler.weights[sampler.weights > 0].min()
+        shares = shares * min(_MOST_REPEATS * len(shares) / float(shares.sum()), 1)
+        order, shuffled = torch.repeat_interleave(shares.round().long().maximum(shares > 0)), True
+    elif isinstance(sampler, SubsetRandomSampler):
+        order, shuffled = torch.as_tensor(sampler.indices), True
+    elif isinstance(sampler, DistributedSampler) and len(sampler.dataset) == len(dataset):  # type: ignore[arg-type]
+        order, shuffled = torch.arange(len(dataset)), sampler.shuffle
+    elif type(sampler) in (SequentialSampler, RandomSampler) and len(sampler) == len(dataset):  # type: ignore[arg-type]
+        order, shuffled = torch.arange(len(dataset)), type(sampler) is RandomSampler
     else:
+        return None
+    indices: list[int] = (order[torch.randperm(len(order), generator=random)] if shuffled else order).tolist()
+    return indices
+
+
+def whole_loader(loader: Any, order: Sequence[int] | None, copy: int) -> Any:
+    """Return a loader of one augmented copy, in ``order`` if there is one."""
+    if isinstance(loader, DataLoader) and hasattr(loader.dataset, "set_epoch"):
+        loader.dataset.set_epoch(copy)
+    if order is None:
         return loader
-    custom_batches = loader.batch_size is None and loader.batch_sampler is not None
-    if size != len(dataset) or custom_batches or type(loader).__iter__ is not DataLoader.__iter__:
-        return loader
-    order = torch.randperm(size, generator=generator(seed, "order")).tolist() if shuffled else range(size)
     return DataLoader(
-        dataset, loader.batch_size, sampler=order, collate_fn=loader.collate_fn, drop_last=loader.drop_last
+        loader.dataset,
+        loader.batch_size,
+        sampler=order,
+        collate_fn=loader.collate_fn,
+        drop_last=loader.drop_last,
     )

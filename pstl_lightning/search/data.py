@@ -1,13 +1,13 @@
 """A search's training and validation data: seeded, and the same on every rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.search.batches import Batch, Batches, Budget, Loader
+from pstl_lightning.search.batches import Batch, Batches, Budget, Loader, tensors_in
 from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.search.randomness import reseed
 
@@ -26,6 +26,8 @@ class SearchData:
     ) -> None:
         self._train, self._validation, self._seed = train, validation, seed
         self._budget, self._ranks, self._device = budget, ranks, on
+        self.sources: Sequence[int] | None = None
+        """Which sample of the data set each training sample is, if a sampler repeats some."""
         # Half the budget at most, so that large data still leaves room for activations.
         share = Budget(half := budget.left // 2)
         self.train = self._load(train, share, "training")
@@ -42,10 +44,17 @@ class SearchData:
         """Stream one copy of the training data. Copy 0 is :attr:`train`."""
         if copy == 0:
             return iter(self.train)
-        return (Batch.of(data, index, copy) for index, data in enumerate(self._seeded(self._train, copy)))
+        every = enumerate(self._seeded(self._train, copy))
+        return (Batch.of(data, index, copy) for index, data in every if index in self.train.sizes)
+
+    def is_augmented(self) -> bool:
+        """Tell whether the next copy of the training data differs from the first."""
+        plain = self.train.first
+        other = next(self.augmented(1), plain)
+        return not all(map(torch.equal, tensors_in(plain.data), tensors_in(other.data)))
 
     def _load(self, loader: Loader, budget: Budget, kind: str) -> Batches:
-        batches = Batches(partial(self._seeded, loader), budget)
+        batches = Batches(partial(self._seeded, loader), budget, kind != "training", self._ranks.is_first)
         if not self._ranks.agree(batches.checksum, self._device):
             raise InputError(
                 f"The ranks hold different {kind} data. The search shares the work itself: "

@@ -1,9 +1,12 @@
-"""Sharing candidates among processes. Every rank holds all the data and the same weights."""
+"""Sharing work among processes. Every rank holds all the data and the same weights."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
+
+Share = TypeVar("Share")
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,20 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    device: torch.device | None = None
+    """Where tensors must be to travel."""
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the rank that speaks to the user."""
+        return self.rank == 0
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        """Add up the ranks' tensors. That is exact where only one of them is not zero."""
+        if self.size == 1:
+            return tensor
+        distributed.all_reduce(moved := tensor.to(self.device).contiguous())
+        return moved.to(tensor.device)
 
     def share(self, count: int) -> slice:
         """Return the part of ``count`` candidates that this rank scores. It may be empty."""
@@ -24,13 +41,20 @@ class Ranks:
         # Adding zeros is exact, and unlike all_gather it allows uneven shares on every backend.
         results = mine.new_zeros(count, *mine.shape[1:])
         results[self.share(count)] = mine
-        distributed.all_reduce(results)
-        return results
+        return self.summed(results)
+
+    def collect(self, mine: Share) -> list[Share]:
+        """Return what each rank gave."""
+        shares = [mine] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(shares, mine)
+        return shares
 
     def same(self, tensor: Tensor) -> Tensor:
         """Return rank 0's tensor, where devices might have rounded their way to different ones."""
         if self.size > 1:
-            distributed.broadcast(tensor := tensor.contiguous(), 0)
+            distributed.broadcast(moved := tensor.to(self.device).contiguous(), 0)
+            return moved.to(tensor.device)
         return tensor
 
     def agree(self, value: float, device: torch.device) -> bool:

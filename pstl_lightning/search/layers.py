@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from pstl_lightning.errors import InputError
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.parameters import bias_of, layer_names
 from pstl_lightning.search.problem import Problem
@@ -132,6 +133,10 @@ class _Uses(TorchFunctionMode):
 def find_layers(problem: Problem, batch: Batch) -> list[Layer]:
     """Return the searched layers that a batch's fitness uses, the output layer last."""
     names = {id(problem.parameters[name]): name for name in layer_names(problem.parameters)}
+    if not names:
+        raise InputError(
+            "Only taps are left to search, and only Subspace's defaults move them. Unfreeze a layer."
+        )
     biases = {
         name: bias_of(name) for name in names.values() if bias_of(name) in problem.parameters.keys() - {name}
     }

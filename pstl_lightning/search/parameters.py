@@ -8,29 +8,53 @@ import torch
 from torch import Tensor, nn
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.networks.taps import is_tap
 
 
 def select_parameters(network: nn.Module, patterns: str | Sequence[str] | None = None) -> dict[str, Tensor]:
     """Return the unfrozen parameters that match any pattern, by name. A shared parameter appears once.
 
     A pattern is a shell-style one for a parameter's full name (``head.*``), or the name of a submodule.
+    Without patterns, embeddings are left out unless there is nothing else.
 
     Raises:
         InputError: If a pattern matches no parameter, or only frozen ones.
     """
     every = dict(network.named_parameters(remove_duplicate=False))
+    # Only gradients take the taps to be frozen.
+    free = {id(p) for name, p in every.items() if p.requires_grad or is_tap(name)}
     chosen: set[int] = set()
     for pattern in [patterns] if isinstance(patterns, str) else ["*"] if patterns is None else patterns:
-        matches = [p for name, p in every.items() if _matches(name, pattern)]
+        matches = {id(p) for name, p in every.items() if _matches(name, pattern)}
         if not matches:
             names = ", ".join(every if len(every) <= 8 else [*list(every)[:4], "...", *list(every)[-4:]])
             raise InputError(f"parameters: {pattern!r} matches no parameter. Match one of: {names}.")
-        if not any(p.requires_grad for p in matches):
-            raise InputError(f"parameters: all that {pattern!r} matches is frozen. Unfreeze what to search.")
-        chosen.update(id(p) for p in matches if p.requires_grad)
+        if not matches & free:
+            raise InputError(
+                f"parameters: all that {pattern!r} matches is frozen. Unfreeze some, or use add_taps."
+            )
+        chosen |= matches & free
     if not chosen:
         raise InputError("parameters: the list is empty. Give a name pattern, such as '*'.")
+    if patterns is None:
+        chosen = chosen - _embeddings(network) or chosen
     return {name: p for name, p in network.named_parameters() if id(p) in chosen}
+
+
+def _embeddings(network: nn.Module) -> set[int]:
+    """Return the tables of tokens and positions, but for any that an output layer shares."""
+    tables, shared = set(), set()
+    for layer in network.modules():
+        for name, tensor in layer.named_parameters(recurse=False):
+            if (
+                isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+                or "embed" in name
+                or name.endswith("_token")
+            ):
+                tables.add(id(tensor))
+            else:
+                shared.add(id(tensor))
+    return tables - shared
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -43,9 +67,13 @@ def bias_of(weight: str) -> str:
 
 
 def layer_names(parameters: dict[str, Tensor]) -> list[str]:
-    """Return the tensors that count as layers: all but the biases whose weights are searched too."""
+    """Return the tensors that count as layers: all but the taps, and the biases of searched weights."""
     biases = {bias_of(name) for name in parameters if bias_of(name) != name}
-    return [name for name, tensor in parameters.items() if name not in biases and tensor.numel()]
+    return [
+        name
+        for name, tensor in parameters.items()
+        if name not in biases and tensor.numel() and not is_tap(name)
+    ]
 
 
 class SearchedParameters(dict[str, Tensor]):

@@ -1,5 +1,6 @@
 """What a strategy is asked to solve: a network, its searched parameters, a fitness and data."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,11 +9,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.search.batches import Batch, Budget, Loader
+from pstl_lightning.messages import tracked
+from pstl_lightning.search.batches import Batch, Batches, Budget, Loader
 from pstl_lightning.search.data import SearchData
 from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.search.parameters import SearchedParameters
 from pstl_lightning.search.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
 
 Fitness = Callable[[Batch], Tensor]
 """One number for a batch, or one per sample. Lower is better."""
@@ -30,6 +34,7 @@ class Problem:
         train: The training data.
         validation: Held-out data, if there is any.
         parameters: Name patterns of the parameters to search.
+        exhaustive: Whether all that they match must move. By default they only limit what may.
         seed: Decides every random choice.
         incremental: Whether cached activations may be reused.
         cache_bytes: The most that cached batches and activations may take.
@@ -44,6 +49,7 @@ class Problem:
         validation: Loader | None = None,
         *,
         parameters: str | Sequence[str] | None = None,
+        exhaustive: bool = False,
         seed: int = 0,
         incremental: bool = True,
         cache_bytes: int = 2**30,
@@ -51,9 +57,11 @@ class Problem:
     ) -> None:
         self.network, self._fitness, self.seed, self.incremental = network, fitness, seed, incremental
         self.parameters = SearchedParameters(network, parameters)
+        self.exhaustive = exhaustive
         self.trying, self.commit = self.parameters.trying, self.parameters.commit
         self.device = next(iter(self.parameters.values())).device
         self.ranks, self.budget = ranks or Ranks(), Budget(cache_bytes)
+        self.notes: list[str] = []
         self.sandbox = Sandbox(network, seed, self.device)
         self.scoring = self.sandbox.scoring
         with self.scoring():
@@ -68,6 +76,11 @@ class Problem:
         """Score a batch by a whole forward pass. It sees the same random numbers every time."""
         with self.sandbox.isolated(batch) as data:
             value = self._fitness(data, batch.index)
+        if value is None and self.train.count > 1:  # A step may skip a batch.
+            value = torch.nan
+        return self._as_tensor(value)
+
+    def _as_tensor(self, value: Any) -> Tensor:
         try:
             value = value if isinstance(value, Tensor) else torch.tensor(value, device=self.device)
         except (RuntimeError, TypeError, ValueError):
@@ -75,7 +88,42 @@ class Problem:
                 f"The fitness returned {type(value).__name__}, not a tensor. Return the loss from "
                 "training_step, or give ParameterSearch a fitness=(module, batch) -> Tensor."
             ) from None
-        return value.to(self.device)
+        tensor: Tensor = value.to(self.device)
+        return tensor
+
+    def leave_out_unscored(self, batches: Batches, leading: bool = False) -> bool:
+        """Skip the batches with no finite fitness, or only the ``leading`` ones. Tell whether any has one."""
+        if batches is self.train and batches.count == 1:
+            return True
+        unscored, kind = [], "training" if batches is self.train else "validation"
+        for batch in tracked(batches, "Checking batches", batches.count, self.ranks.is_first):
+            if not self.fitness(batch).float().mean().isfinite():
+                unscored.append(batch.index)
+            elif leading:
+                break
+        if len(unscored) == batches.count:
+            self.require_fitness(batches.first)
+            return False
+        if unscored:
+            self.note(f"{len(unscored)} of {batches.count} {kind} batches had no fitness, and were left out.")
+            batches.leave_out(unscored)
+        return True
+
+    def require_fitness(self, batch: Batch) -> None:
+        """Refuse a fitness that returns nothing for this batch."""
+        with self.sandbox.isolated(batch) as data:
+            self._as_tensor(self._fitness(data, batch.index))
+
+    def note(self, text: str) -> None:
+        """Tell the user something now, and again with the results."""
+        if text not in self.notes:
+            self.notes.append(text)
+            self.say(text)
+
+    def say(self, text: str) -> None:
+        """Log a line, on one rank."""
+        if self.ranks.is_first:
+            log.info(text)
 
     def mean_fitness(self, batches: Iterable[Batch]) -> float:
         """Return the fitness of the current weights, with each sample counted once."""

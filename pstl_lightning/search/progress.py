@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.search.batches import map_tensors
+from pstl_lightning.search.metric_search import MetricSearch, Objective
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.strategy import Outcome, Search, Strategy
 
@@ -31,13 +33,33 @@ class Progress:
         self._live: tuple[Problem, Search] | None = None
         self._mark: float | None = None
 
-    def start(self, problem: Problem) -> None:
-        """Begin, or continue from the loaded state."""
-        self._check({"parameters": list(problem.parameters)}, self._saved)
+    def start(self, problem: Problem, metric: Objective | None = None) -> None:
+        """Begin, or continue from the loaded state. A ``metric`` is followed after each generation."""
+        # What the default leaves out may differ from when the checkpoint was made.
+        if problem.exhaustive:
+            self._check({"parameters": list(problem.parameters)}, self._saved)
+        problem.notes = list(self._saved.get("notes", ()))
         saved = map_tensors(lambda tensor: tensor.to(problem.device), self._saved)
         problem.parameters.originals = saved.get("originals", {})
         with problem.scoring():
-            self._live = problem, self._strategy.start(problem, saved.get("search"))
+            if not self._strategy.checks_batches:
+                problem.leave_out_unscored(problem.train)
+            start = partial(self._strategy.start, problem, saved.get("search"))
+            self._live = (
+                problem,
+                MetricSearch(problem, start, metric, saved.get("metric")) if metric else start(),
+            )
+
+    @property
+    def search(self) -> Search:
+        """The search under way."""
+        assert self._live is not None
+        return self._live[1]
+
+    @property
+    def finished(self) -> bool:
+        """Whether the search under way, or the one that was loaded, has nothing left to do."""
+        return self._live[1].finished if self._live else bool(self._saved.get("finished"))
 
     def advance(self, may_drift: bool = False) -> Outcome:
         """Run a generation.
@@ -55,7 +77,7 @@ class Progress:
             entry = {name: value for name, value in asdict(outcome).items() if value is not None}
             self.history.append({"generation": len(self.history), **entry})
             self._mark = None
-            self._mark = _probe(problem) if may_drift else None
+            self._mark = _probe(problem) if may_drift and not search.finished else None
         return outcome
 
     def stop(self) -> None:
@@ -72,10 +94,12 @@ class Progress:
             for name in problem.parameters
             if (first := problem.parameters.originals.get(name)) is not None
         }
+        findings = search.findings()
         return {
             "candidates": sum(entry["candidates"] for entry in self.history),
             "changed": {name: change for name, change in changed.items() if change},
-            **asdict(search.findings()),
+            **asdict(findings),
+            "notes": [*problem.notes, *findings.notes],
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -91,6 +115,9 @@ class Progress:
             "mark": self._mark,
             "originals": dict(problem.parameters.originals),
             "search": search.state_dict(),
+            "metric": search.shift if isinstance(search, MetricSearch) else None,
+            "finished": search.finished,
+            "notes": list(problem.notes),
             "summary": self.summary(),
         }
 

@@ -2,10 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
 from pstl_lightning.errors import InputError
+from pstl_lightning.networks.taps import is_tap
+from pstl_lightning.search.batches import Batch
+from pstl_lightning.search.head import Bypass, Head
 from pstl_lightning.search.problem import Problem
 
 MARGIN = 1e-4
@@ -39,6 +46,8 @@ class Outcome:
     """The winning change, in words; empty if the parent was kept."""
     candidates: int
     val_fitness: float | None = None
+    metric: float | None = None
+    """A ``DatasetMetric``'s value on held-out outputs."""
 
 
 @dataclass
@@ -50,10 +59,42 @@ class Findings:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """Each training sample's ``outputs`` at the ``head``, from a fit that did not see it; if any."""
+
+    head: Head
+    outputs: Tensor | None
+    bypass: Bypass
+
+
+def announce(
+    problem: Problem, strategy: str, moving: Mapping[str, int], discarded: Sequence[str] = ()
+) -> None:
+    """Say what a search will move and what it leaves. ``moving`` counts the values under each name."""
+
+    def some(names: Sequence[str]) -> str:
+        return ", ".join(names if len(names) <= 8 else [*names[:3], "...", *names[-3:]])
+
+    left = [p for name, p in problem.network.named_parameters() if name not in moving and not is_tap(name)]
+    sizes = (tensor.numel() for tensor in left if not is_lazy(tensor))
+    fate = (
+        f"It discards the trained values of {some(discarded)}"
+        if discarded
+        else "It discards no trained layer"
+    )
+    problem.say(
+        f"{strategy} moves {sum(moving.values()):,} values in {some(list(moving))}, and leaves "
+        f"{sum(sizes):,} in {len(left)} other tensors. {fate}."
+    )
+
+
 class Strategy(ABC):
     """A way to search. It holds options only, so one strategy can start any number of searches."""
 
     generations: int
+    checks_batches = False
+    """Whether it sees to batches without a fitness itself. If not, they are left out before it starts."""
 
     @abstractmethod
     def start(self, problem: Problem, state: dict[str, Any] | None = None) -> "Search":
@@ -63,9 +104,22 @@ class Strategy(ABC):
 class Search(ABC):
     """A search under way. Between generations the network holds the weights to use if it stopped there."""
 
+    @property
+    def finished(self) -> bool:
+        """Whether more generations would improve nothing. The fit then stops."""
+        return False
+
     @abstractmethod
     def advance(self, generation: int) -> Outcome:
         """Run one generation, counted from 0. If it raises, the network and the state are as they were."""
+
+    def evidence(self) -> "Evidence | None":
+        """Return held-out outputs for the training samples, if the search has them."""
+        return None
+
+    def epoch(self, problem: Problem) -> Iterator[Batch]:
+        """Yield the training batches for users' code to run on, with whatever makes that cheaper in force."""
+        return iter(problem.train)
 
     def refresh(self) -> None:  # noqa: B027
         """Forget cached values: something other than this search changed the fitness or the weights."""

@@ -9,8 +9,9 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
+from torchmetrics.classification import MulticlassF1Score
 
-from pstl_lightning import Greedy, InputError, ParameterSearch, Subspace
+from pstl_lightning import DatasetMetric, Greedy, InputError, ParameterSearch, Subspace, add_taps
 from tests.toys import QUIET, Classifier, differing, loader, weights_of
 
 SEARCHES = {
@@ -20,6 +21,10 @@ SEARCHES = {
     "per candidate": lambda: ParameterSearch(
         Subspace(steps=2, population=4), fitness=lambda m, b: m.loss(b) ** 2
     ),
+    "per tap": lambda: ParameterSearch(),
+    "per tap, on F1": lambda: ParameterSearch(
+        fitness=DatasetMetric(MulticlassF1Score(3), lambda m, b: (m(b[0]), b[1]))
+    ),
 }
 
 
@@ -27,6 +32,8 @@ def search_all(ranks):
     ends = {}
     for name, make in SEARCHES.items():
         module, search = Classifier(), make()
+        if "tap" in name:
+            add_taps(module.network)
         data = loader(50)  # 50 samples would be padded to 51 on three ranks
         if ranks > 1 and name == "greedy":
             sampler = DistributedSampler(
@@ -53,7 +60,7 @@ def test_ranks_agree_with_one_process(ranks, tmp_path):
     )
     alone, *spread = search_all(1), *(torch.load(tmp_path / f"{rank}.pt") for rank in range(ranks))
     for name, (weights, history) in alone.items():
-        assert differing(weights, weights_of(Classifier())) or name.startswith("fewer")
+        assert differing(weights_of(Classifier()), weights) or name.startswith("fewer")
         found, found_history = spread[0][name]
         assert not any(differing(found, other[name][0]) for other in spread)
         assert [entry["mutation"] for entry in found_history] == [entry["mutation"] for entry in history]

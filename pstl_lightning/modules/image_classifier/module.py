@@ -51,6 +51,8 @@ class ImageClassifier(ImageNetworkModule):
         transfer: ``all`` adapts every layer. ``convolutions`` freezes the source's convolutions, and
             ``finetune`` then trains newly drawn dense layers on them.
         classes: Class names or their number, to build the network at once instead of from the data.
+        taps: Let the search read every layer. False keeps the bare architecture. Default: true for timm and
+            torchvision networks that end in a linear layer.
     """
 
     metric, mode = "accuracy", "max"
@@ -65,8 +67,9 @@ class ImageClassifier(ImageNetworkModule):
         learning_rate: float | None = None,
         transfer: Literal["all", "convolutions"] = "all",
         classes: int | list[str] | None = None,
+        taps: bool | None = None,
     ) -> None:
-        super().__init__(backbone, pretrained, image_size)
+        super().__init__(backbone, pretrained, image_size, taps)
         self.save_hyperparameters(ignore="classes")
         if transfer not in ("all", "convolutions"):
             raise InputError(f"transfer: choose all or convolutions, not {transfer!r}.")

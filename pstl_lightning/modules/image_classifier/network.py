@@ -17,6 +17,7 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.modules.image_classifier.weights import class_names, load_network, trained_on
 from pstl_lightning.networks.backbones import Backbone, OwnBackbone, find_backbone
 from pstl_lightning.networks.heads import output_tensors, select_outputs
+from pstl_lightning.networks.taps import add_taps, is_tap, taps_of, without_idle_taps
 from pstl_lightning.seeding import derive_seed, run_seed, seeded
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,11 @@ class ImageNetworkModule(TransferModule):
     pixel_mean: Tensor
     pixel_std: Tensor
 
-    def __init__(self, backbone: str, pretrained: bool | None, image_size: int | None) -> None:
+    def __init__(
+        self, backbone: str, pretrained: bool | None, image_size: int | None, taps: bool | None
+    ) -> None:
         super().__init__()
+        self._taps = taps
         self._image_size = image_size
         self._use(find_backbone(backbone, image_size))
         published = not isinstance(self.backbone, OwnBackbone)
@@ -74,15 +78,18 @@ class ImageNetworkModule(TransferModule):
             with torch.inference_mode(False):
                 head = output_tensors(self.backbone)
                 select_outputs(self.network, head, rows, derive_seed(run_seed(), "head"))
+                if taps := taps_of(self.network):
+                    taps.select_outputs(rows)
         self.classes, self._named = list(classes), True
 
     def draw_network(self, classes: Sequence[str]) -> None:
         """Replace the network by one with random weights, drawn from the run's seed."""
         with seeded("network"):
-            self.network = self.backbone.checked_build(len(classes)).to(self.pixel_mean).train(self.training)
+            self._take(self.backbone.checked_build(len(classes)))
         self.classes, self._named = list(classes), True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = without_idle_taps(checkpoint["state_dict"])
         checkpoint["image_network"] = {
             "backbone": self.backbone.name,
             "image_size": self.backbone.image_size,
@@ -113,8 +120,8 @@ class ImageNetworkModule(TransferModule):
         self._load(state_dict, metadata)
 
     def export_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """Return the bare network's tensors, and metadata that says how to feed it and read its outputs."""
-        return self.network.state_dict(), {
+        """Return the network's tensors, and metadata that says how to feed it and read its outputs."""
+        return without_idle_taps(self.network.state_dict()), {
             "backbone": self.backbone.name,
             "image_size": str(self.backbone.image_size or "default"),
             "classes": json.dumps(self.classes),
@@ -124,11 +131,32 @@ class ImageNetworkModule(TransferModule):
 
     def _load(self, weights: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         with torch.inference_mode(False):
-            network, outputs = load_network(self.backbone, weights)
-            self.network = network.to(self.pixel_mean).train(self.training)
+            taps = {
+                name.rpartition(".")[2]: tensor
+                for name, tensor in without_idle_taps(weights).items()
+                if is_tap(name)
+            }
+            network, outputs = load_network(
+                self.backbone, {k: v for k, v in weights.items() if not is_tap(k)}
+            )
+            self._take(network)
+            if taps and self.network.load_state_dict(taps, strict=False).unexpected_keys:
+                raise InputError(
+                    "The weights have taps, and would be wrong without them. Set the model's taps to true."
+                )
         names = class_names(self.backbone, outputs, metadata)
         self.classes = names or [f"output {index}" for index in range(outputs or 1)]
         self._named, self.trained_on = names is not None, trained_on(metadata)
+
+    def _take(self, network: nn.Module) -> None:
+        """Use a bare network, with taps if they are wanted."""
+        heads = {name.rpartition(".")[0] for name in output_tensors(self.backbone)}
+        suits = len(heads) == 1 and isinstance(network.get_submodule(min(heads)), nn.Linear)
+        if self._taps and not suits:
+            raise InputError(f"taps: {self.backbone.name} does not end in one linear layer. Leave taps out.")
+        if self._taps or (self._taps is None and suits and not isinstance(self.backbone, OwnBackbone)):
+            add_taps(network, min(heads))
+        self.network = network.to(self.pixel_mean).train(self.training)
 
     def _adopt(self, name: str, image_size: int | None) -> None:
         """Take the input size that saved weights were made for, unless the user chose one."""

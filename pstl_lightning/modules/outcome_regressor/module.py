@@ -42,6 +42,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
         rate_decay: The factor on the learning rate after each epoch. Default: 0.97, or 1 for the LSTM.
         weight_decay: Decoupled weight decay. Default: from 0.5 to 3, the more the noisier the outcomes are,
             or 0 for the LSTM.
+        taps: Let the search read the MLP's inputs and every hidden layer. False keeps the bare architecture.
     """
 
     metric, mode = "mae", "min"
@@ -58,6 +59,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
         learning_rate: float | None = None,
         rate_decay: float | None = None,
         weight_decay: float | None = None,
+        taps: bool = True,
     ) -> None:
         if network not in DEFAULTS:
             raise InputError(f"network: choose mlp or lstm, not {network!r}.")
@@ -68,7 +70,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
             return DEFAULTS[network][name] if value is None else value
 
         shape = Shape(network, chosen("hidden_size", hidden_size, 1), chosen("layers", layers, 1))
-        super().__init__(shape, chosen("dropout", dropout, 0, 0.95))
+        super().__init__(shape, chosen("dropout", dropout, 0, 0.95), taps)
         self.save_hyperparameters()
         self.rate_decay = chosen("rate_decay", rate_decay, 0.5, 1)
         self.weight_decay = chosen("weight_decay", weight_decay, 0)
@@ -88,7 +90,8 @@ class OutcomeRegressor(OutcomeNetworkModule):
         decay = self.weight_decay
         if decay is None:
             decay = min(max(10 * self.preparation.scales.noise, 0.5), 3.0)
-        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, weight_decay=decay, fused=fused)
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, self.learning_rate, weight_decay=decay, fused=fused)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, self.rate_decay)]
 
     def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:

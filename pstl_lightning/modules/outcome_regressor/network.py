@@ -17,6 +17,7 @@ from pstl_lightning.datamodules.health.subject_ids import match
 from pstl_lightning.datamodules.health.tables.cells import examples
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.outcome_networks import OutcomeLSTM, OutcomeMLP
+from pstl_lightning.networks.taps import add_taps, without_idle_taps
 from pstl_lightning.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -41,9 +42,9 @@ class OutcomeNetworkModule(TransferModule):
     spread: Tensor
     span: Tensor
 
-    def __init__(self, shape: Shape, dropout: float) -> None:
+    def __init__(self, shape: Shape, dropout: float, taps: bool) -> None:
         super().__init__()
-        self.shape, self.dropout = shape, dropout
+        self.shape, self.dropout, self._taps = shape, dropout, taps
         self.built_for: Preparation | None = None
         self.trained_on: list[str] = []
         """The subjects whose outcomes have shaped these weights, in any stage."""
@@ -90,6 +91,7 @@ class OutcomeNetworkModule(TransferModule):
                 self.network = OutcomeLSTM(len(scales.names), *size)
             else:
                 self.network = OutcomeMLP(len(scales.input_mean), len(scales.names), *size)
+                self.network = add_taps(self.network) if self._taps else self.network
             self.network.to(self.device).train(self.training)
             for name in ("median", "spread", "span"):
                 self.register_buffer(name, torch.tensor(getattr(scales, name)).to(self.device, torch.float32))
@@ -98,7 +100,9 @@ class OutcomeNetworkModule(TransferModule):
     def _inherit(self, trained: dict[str, Tensor], old: Preparation, data: HealthDataModule) -> None:
         """Keep the outputs by name, and let an MLP's first layer read the new inputs as it read the old."""
         fresh = self.network.state_dict()
-        weights = fresh | {name: value for name, value in trained.items() if not name.startswith("head.")}
+        weights = fresh | {
+            name: value for name, value in trained.items() if not name.startswith(("head.", "tap_"))
+        }
         for row, known in enumerate(match(self.outcomes, old.scales.names)):
             for name in ("head.weight", "head.bias") if known is not None else ():
                 weights[name][row] = trained[name][known]
@@ -125,6 +129,7 @@ class OutcomeNetworkModule(TransferModule):
             self.adapt_to(data)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = without_idle_taps(checkpoint["state_dict"])
         checkpoint[_SAVED] = self._description()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -138,7 +143,7 @@ class OutcomeNetworkModule(TransferModule):
         """Return the weights and the preparation, as tensors and JSON."""
         saved = self._description()
         tensors = {f"{_SAVED}.{key}": saved.pop(key) for key in list(saved) if torch.is_tensor(saved[key])}
-        return self.state_dict() | tensors, {_SAVED: json.dumps(saved)}
+        return without_idle_taps(self.state_dict()) | tensors, {_SAVED: json.dumps(saved)}
 
     def import_weights(self, state_dict: dict[str, Tensor], metadata: dict[str, str]) -> None:
         """Take what ``export_weights`` gave."""

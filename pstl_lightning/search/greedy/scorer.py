@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pstl_lightning.messages import tracked
 from pstl_lightning.search.batches import Batch, tensors_in
 from pstl_lightning.search.greedy.activation_cache import ActivationCache, never_negative, worth_keeping
 from pstl_lightning.search.greedy.mutation import Mutation
@@ -56,7 +57,7 @@ class Scorer:
         totals, running = zero.repeat(len(mine)), list(range(len(mine)))
         # Reading a partial sum would make a GPU wait, which costs more than it saves.
         dropping = problem.device.type == "cpu" and sum(self._signs.values()) == self._count
-        for batch in self._batches if mine else ():
+        for batch in tracked(self._batches if mine else (), "Scoring", self._count, problem.ranks.is_first):
             cache = self._cache(batch)
             for position in running:
                 totals[position] += total(

@@ -15,7 +15,16 @@ from pstl_lightning.search.layers import find_layers
 from pstl_lightning.search.output_scale import FACTORS, best_scale, scaled
 from pstl_lightning.search.parameters import layer_names
 from pstl_lightning.search.problem import Problem
-from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, bar, beats, require_at_least
+from pstl_lightning.search.strategy import (
+    Findings,
+    Outcome,
+    Search,
+    Strategy,
+    announce,
+    bar,
+    beats,
+    require_at_least,
+)
 from pstl_lightning.seeding import derive_seed
 
 _DEAD = 1e-3
@@ -72,6 +81,8 @@ class _GreedySearch(Search):
         self._filters = {name: len(tensor) if tensor.ndim else 0 for name, tensor in layers.items()}
         self._output = find_layers(problem, problem.train.first)[-1]
         self._scorer = Scorer(problem, list(layers), state.order)
+        names = [*layers, *(self._output.names if options.scale_output else ())]
+        announce(problem, "Greedy", {name: problem.parameters[name].numel() for name in names})
 
     def advance(self, generation: int) -> Outcome:
         problem, options, state = self._problem, self._options, self._state

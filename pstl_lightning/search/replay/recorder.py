@@ -49,8 +49,9 @@ for _comparison in ("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", 
 class _Recorder(TorchFunctionMode):
     """Writes down the calls that depend on ``parameters``. It keeps no activation alive."""
 
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], idle: bool) -> None:
         super().__init__()
+        self._awaited = {id(tensor) for tensor in parameters.values()} if idle else None
         self.trace = Trace()
         self.hazards: list[tuple[int, str]] = []
         """What a replay would miss, each with the number of calls that came before it."""
@@ -87,6 +88,10 @@ class _Recorder(TorchFunctionMode):
                 del self._constants[key]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._awaited is not None:
+            if self._awaited.isdisjoint(map(id, args)):
+                return func(*args, **(kwargs or {}))
+            self._awaited = None
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         tensors: list[Tensor] = []
         map_arguments(tensors.append, Tensor, (args, kwargs))
@@ -157,9 +162,12 @@ def _held_bytes(tensor: Tensor) -> int:
     return _memory(tensor).nbytes() if tensor.layout == torch.strided else tensor.numel() * tensor.itemsize
 
 
-def record(fitness: Fitness, batch: Batch, parameters: Mapping[str, Tensor]) -> Trace:
-    """Run the fitness once and return its trace. Use :class:`Tracer` for one that is checked."""
-    recorder = _Recorder(parameters)
+def record(fitness: Fitness, batch: Batch, parameters: Mapping[str, Tensor], idle: bool = False) -> Trace:
+    """Run the fitness once and return its trace. Use :class:`Tracer` for one that is checked.
+
+    With ``idle``, calls cost next to nothing until one has a parameter as a positional argument.
+    """
+    recorder = _Recorder(parameters, idle)
     with recorder:
         value = fitness(batch)
     trace, result = recorder.trace, recorder.slot_of(value)
@@ -169,6 +177,7 @@ def record(fitness: Fitness, batch: Batch, parameters: Mapping[str, Tensor]) -> 
     trace.result = result
     end = trace.calls.index(trace.producers()[result]) + 1
     trace.obstacle = next((what for position, what in recorder.hazards if position < end), None)
+    trace.branches = any(call.answer is not None for call in trace.calls[:end])
     # What follows the fitness is logging, and matters only where Python branched on it.
     guards = [call for call in trace.calls[end:] if call.answer is not None]
     needed = {*guards, *trace.before(slot for guard in guards for slot in guard.inputs)}

@@ -90,6 +90,8 @@ class Trace:
     result: int = -1
     obstacle: str | None = None
     """Why replaying the calls would not give the fitness, if it would not."""
+    branches: bool = False
+    """Whether Python branched on a value on the way to the fitness, which only :meth:`run` checks."""
 
     def producers(self) -> dict[int, Call]:
         """Return the call that fills each slot."""
@@ -136,6 +138,11 @@ class Trace:
             for slot in spent:
                 del values[slot]
         return {slot: values[slot] for slot in keep}
+
+
+def run_call(call: Call, values: Values) -> None:
+    """Add a call's outputs to ``values``, without the checks of :meth:`Trace.run`."""
+    values.update(zip(call.outputs, returned_tensors(call.evaluate(values.__getitem__)), strict=True))
 
 
 def last_uses(calls: list[Call], keep: set[int]) -> list[list[int]]:

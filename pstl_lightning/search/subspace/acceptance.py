@@ -1,46 +1,67 @@
 """Deciding, on held-out data, whether the network takes the weights that the search proposes."""
 
-import logging
 import math
 from collections.abc import Sequence
+from copy import copy
 
 import torch
 from torch import Tensor
 
-from pstl_lightning.search.batches import Batches
+from pstl_lightning.errors import InputError
+from pstl_lightning.search.batches import Batches, form_of
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.replay.cache import ReplayCache, by_sample
 from pstl_lightning.search.strategy import beats
 
-log = logging.getLogger(__name__)
-
-_SOFTER, _SHARPER = (0.7, 0.5, 0.35), (1.5, 2.5, 4.0)
+_SOFTER = (0.7, 0.5, 0.35)
 _SURE, _TELLING = 1.3, 16
 """The standard errors, and the samples, that it takes to tell two proposals apart."""
+_SURE_OF_FEW = 2.5
 
 
-def held_out(problem: Problem) -> Batches | None:
-    """Return the validation data, if there is any that the fitness can score."""
-    batches = problem.data.validation()
+def held_out(problem: Problem, needed: bool = True) -> Batches | None:
+    """Return the validation data, if there is any.
+
+    If the fitness cannot score it and some is ``needed``, every fifth training batch takes its place.
+    """
+    batches, train = problem.data.validation(), problem.train
+    if batches is None or (not needed and form_of(batches.first) == form_of(train.first)):
+        return batches
     try:
-        if batches is not None:
-            problem.fitness(batches.first)
+        if problem.leave_out_unscored(batches, leading=not needed) or not needed:
+            return batches
+        failure = "none has a finite fitness"
     except Exception as error:  # a training step can fail on another form of batch in any way
-        log.warning("The fitness cannot score validation batches (%r), so training fitness decides.", error)
+        failure = f"{error!r:.200}"
+    cause = f"The fitness cannot score validation batches ({failure})"
+    if not needed:
+        problem.note(f"{cause}, so leave-one-out evidence alone decides.")
         return None
+    if train.count == 1:
+        if not problem.fitness(train.first).isfinite().all():
+            return None
+        raise InputError(
+            f"{cause}, and they decide what the search keeps. Give them the training batches' form, or give "
+            "ParameterSearch a fitness= that takes both."
+        )
+    spared, batches = set(list(train.sizes)[1::5]), copy(train)
+    batches.leave_out(train.sizes.keys() - spared)
+    train.leave_out(spared)
+    problem.note(f"{cause}, so {batches.samples} training samples validate in their place.")
     return batches
 
 
-def _worse_beyond_noise(values: Tensor, others: Tensor) -> bool:
+def worse_beyond_noise(values: Tensor, others: Tensor, least: int = 2, sure: float = _SURE) -> bool:
+    """Tell whether ``least`` or more samples show, pair by pair, that ``values`` are higher."""
     gaps = (values - others).double()
-    return len(gaps) >= _TELLING and bool(gaps.mean() > _SURE * gaps.std() / math.sqrt(len(gaps)))
+    return len(gaps) >= least and bool(gaps.mean() > sure * gaps.std() / math.sqrt(len(gaps)))
 
 
 class AcceptanceTest:
     """Compares proposals with the given weights and with the best so far.
 
     A small validation set misleads, so a later proposal is preferred unless it is worse than the best beyond
-    noise. It must beat the given weights outright.
+    noise. It must beat the given weights outright, unless the samples are too few to show that.
     """
 
     def __init__(
@@ -72,18 +93,15 @@ class AcceptanceTest:
         values, factor, best = score(factors), 1.0, best.cpu()
         chosen = values[0]
         for softer, other in zip(factors[1:], values[1:], strict=True):
-            if _worse_beyond_noise(chosen, other):  # training made it overconfident
+            if worse_beyond_noise(chosen, other, _TELLING):  # training made it overconfident
                 factor, chosen = softer, other
-        if not beats(float(chosen.mean()), given) and len(factors) > 1:
-            # Confident weights win on a few easy samples by confidence alone, which a factor can match.
-            others = zip([*factors, *_SHARPER], [*values, *score(_SHARPER)], strict=True)
-            factor, chosen = next(
-                ((f, v) for f, v in others if beats(float(v.mean()), given)), (factor, chosen)
-            )
         if not beats(float(chosen.mean()), given):
-            return None
+            # Confident weights win on a handful of easy samples by confidence alone.
+            few = self._lenient and len(chosen) < _TELLING and bool(chosen.isfinite().all())
+            if not few or worse_beyond_noise(chosen, best, sure=_SURE_OF_FEW):
+                return None
         worse = (
-            _worse_beyond_noise(chosen, best)
+            worse_beyond_noise(chosen, best, _TELLING)
             if self._lenient
             else not beats(float(chosen.mean()), float(best.mean()))
         )

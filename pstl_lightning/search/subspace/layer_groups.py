@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from pstl_lightning.messages import tracked
 from pstl_lightning.search.batches import STEP_SAMPLES, grouped
 from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.problem import Problem
@@ -48,10 +49,11 @@ class LayerGroup:
     candidates: int
     """Per step."""
 
-    def descend(self, generation: int, descents: dict[str, Adam]) -> dict[str, Adam]:
+    def descend(self, generation: int, descents: dict[str, Adam], shown: bool) -> dict[str, Adam]:
         """Return the layers' states after a generation's steps."""
         first, mine = generation * self.steps, [descents[name] for name in self.moves]
-        for step, group in enumerate(islice(self.noise.groups(first), self.steps), first):
+        steps = tracked(islice(self.noise.groups(first), self.steps), "Steps", self.steps, shown)
+        for step, group in enumerate(steps, first):
             slopes = self.noise.slopes(group, [descent.position for descent in mine], step)
             mine = [
                 descent.step(slope.add(descent.position, alpha=self.ridge), self.rate, move.unit, self.decay)

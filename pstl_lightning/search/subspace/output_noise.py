@@ -7,7 +7,8 @@ from math import ceil, prod
 import torch
 from torch import Tensor
 
-from pstl_lightning.search.batches import STEP_SAMPLES, Batch, grouped, release_freed_memory, tensors_in
+from pstl_lightning.messages import tracked
+from pstl_lightning.search.batches import STEP_SAMPLES, Batch, grouped, release_freed_memory
 from pstl_lightning.search.layers import Layer, names_of
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.randomness import generator
@@ -37,7 +38,7 @@ class OutputNoise:
     ) -> None:
         self._problem, self._fitness, self._layers, self._pairs = problem, fitness, layers, pairs
         self._tracer = Tracer(problem, fitness, names_of(layers))
-        self._copies = ceil(samples / problem.train.samples) if self._is_augmented() else 1
+        self._copies = ceil(samples / problem.train.samples) if problem.data.is_augmented() else 1
         widest = max(prod(layer.output_shape[1:]) for layer in layers)
         self._samples = min(STEP_SAMPLES, ceil(_STEP_OUTPUTS / widest))
         self._traces: dict[tuple[int, int], Trace | None] = {}
@@ -45,11 +46,6 @@ class OutputNoise:
         self._kept: list[list[PerturbedBatch]] = []
         self._count = 0
         self._noise = torch.empty(0)
-
-    def _is_augmented(self) -> bool:
-        plain = self._problem.train.first
-        other = next(self._problem.data.augmented(1), plain)
-        return not all(map(torch.equal, tensors_in(plain.data), tensors_in(other.data)))
 
     def _groups(self) -> Iterator[list[Batch]]:
         copies = map(self._problem.data.augmented, range(self._copies))
@@ -82,7 +78,8 @@ class OutputNoise:
     def prepare(self, spans: list[Span]) -> None:
         """Cache the groups of samples that the budget allows."""
         self._spans = spans
-        for group in self._groups():
+        total = ceil(self._copies * self._problem.train.samples / self._samples)
+        for group in tracked(self._groups(), "Caching features", total, self._problem.ranks.is_first):
             if len(self._kept) == self._count:
                 parts = self._parts(group)
                 if self._problem.budget.take(sum(part.bytes for part in parts)):

@@ -12,7 +12,7 @@ from pstl_lightning.search.batches import Batch, tensors_in
 from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.replay.cache import constant_bytes
-from pstl_lightning.search.replay.trace import LAYERS, Call, Trace, Values, returned_tensors
+from pstl_lightning.search.replay.trace import LAYERS, Call, Trace, run_call
 from pstl_lightning.search.subspace.parameterization import Span, weights_at
 
 Answer = tuple[Tensor, Callable[[Tensor], Tensor]]
@@ -97,7 +97,7 @@ def shows_layers(trace: Trace, layers: Sequence[Layer], size: int) -> bool:
             reached.update(call.outputs)
         return False
 
-    return trace.obstacle is None and all(shows(layer.weight) for layer in layers)
+    return trace.obstacle is None and not trace.branches and all(shows(layer.weight) for layer in layers)
 
 
 class CachedBatch:
@@ -147,7 +147,7 @@ class CachedBatch:
         noisy = {call.outputs[0]}
         for other in self._calls:
             if noisy.isdisjoint(other.inputs):
-                _run(other, values)
+                run_call(other, values)
             else:
                 noisy.update(other.outputs)
                 later.append(other)
@@ -156,7 +156,7 @@ class CachedBatch:
             output = values[call.outputs[0]]
             changed = values | {call.outputs[0]: output + noise.to(output.dtype)}
             for other in later:
-                _run(other, changed)
+                run_call(other, changed)
             return changed[self._result].float()
 
         def credit(slopes: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ class CachedBatch:
     def _unperturbed(self) -> Tensor:
         values = dict(self._values)
         for call in self._calls:
-            _run(call, values)
+            run_call(call, values)
         return values[self._result].float()
 
     def absorb(self, others: Sequence["CachedBatch"]) -> bool:
@@ -206,7 +206,3 @@ class CachedBatch:
             pass
         self._values, self._fixed, self.size = alone
         return False
-
-
-def _run(call: Call, values: Values) -> None:
-    values.update(zip(call.outputs, returned_tensors(call.evaluate(values.__getitem__)), strict=True))

@@ -28,6 +28,15 @@ class Start(ABC):
         """Return the weights to start from, leaving the network as it is."""
 
 
+def first_proposal(starts: list[Start], problem: Problem, selection: Selection) -> Proposal:
+    """Return the first proposal that has weights, or else the last."""
+    proposal = Proposal()
+    for start in starts:
+        if (proposal := start.propose(problem, selection)).weights:
+            break
+    return proposal
+
+
 class ScaledOutput(Start):
     """The given weights, with the output layer times the best of 30 factors."""
 

@@ -1,35 +1,45 @@
 """The adaptive search that the thesis leaves as future work."""
 
-import logging
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from pstl_lightning.search.layers import Layer, find_layers, names_of
+from pstl_lightning.search.head import Head
+from pstl_lightning.search.layers import find_layers, names_of
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.replay.cache import ReplayCache
 from pstl_lightning.search.sample_fitness import SampleFitness
-from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, require_at_least
+from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, announce, require_at_least
 from pstl_lightning.search.subspace.acceptance import AcceptanceTest, held_out
 from pstl_lightning.search.subspace.adam import Adam
 from pstl_lightning.search.subspace.layer_groups import MirroredNoise, Spans
 from pstl_lightning.search.subspace.layer_selection import LastLayers, Selection
 from pstl_lightning.search.subspace.parameterization import weights_at
 from pstl_lightning.search.subspace.patch_filters import PatchFilters
-from pstl_lightning.search.subspace.starts import Proposal, ScaledOutput, Start
+from pstl_lightning.search.subspace.readout.heads import own_head, tapped_head
+from pstl_lightning.search.subspace.readout.search import ReadoutSearch, Solved
+from pstl_lightning.search.subspace.readout.single_pass import Unsolvable
+from pstl_lightning.search.subspace.starts import Proposal, ScaledOutput, Start, first_proposal
 
-log = logging.getLogger(__name__)
+_PATIENCE = 10
+"""The generations in a row that may be turned down before the search stops."""
 
 
 class Subspace(Strategy):
-    """Move the last layers along the directions in which their inputs vary, guided by mirrored noise.
+    """Solve for the taps and the head, or else step on the last layers, with forward passes only.
 
-    It uses forward passes only, and never leaves weights that validate worse than those it was given.
+    With taps, or a linear head that moves alone, it reads the data once, fits by regression, judges by
+    leave-one-out fitness and stops. Otherwise it follows slopes that mirrored noise measures, and validation
+    data judges. The options from ``population`` to ``samples``, but for ``layers``, shape those steps.
 
-    It has four parts, which a subclass may swap: :meth:`starts`, :meth:`selector`, :meth:`estimator` and
-    :attr:`acceptance`.
+    Example::
+
+        ParameterSearch(Subspace(layers=1))
+
+    The steps have four parts, which a subclass may swap: :meth:`starts`, :meth:`selector`, :meth:`estimator`
+    and :attr:`acceptance`.
 
     Args:
         generations: How many generations the CLI runs. In your own Trainer, ``max_epochs`` decides.
@@ -42,8 +52,11 @@ class Subspace(Strategy):
         samples: Augmented copies of the training data are cached until there are this many samples.
         rebuild: Let filters made from the target's patches replace those of a shallow network, if
             held-out evidence favours them.
+        copies: How many augmented copies are read for taps or a lone head. Default: enough for 700 samples,
+            and at most 8.
     """
 
+    checks_batches = True
     acceptance: type[AcceptanceTest] = AcceptanceTest
     """What decides whether the network takes a generation's weights."""
 
@@ -58,22 +71,47 @@ class Subspace(Strategy):
         pull: float = 0.5,
         samples: int = 7200,
         rebuild: bool = True,
+        copies: int | None = None,
     ) -> None:
         require_at_least(1, generations=generations, steps=steps, layers=layers)
-        require_at_least(1, directions=directions, samples=samples)
+        require_at_least(1, directions=directions, samples=samples, copies=copies)
         require_at_least(2, population=population)
         require_at_least(0, rate=rate, pull=pull)
         self.generations, self.population, self.steps = generations, population, steps
         self.layers, self.directions, self.rate, self.pull = layers, directions, rate, pull
-        self.samples, self.rebuild = samples, rebuild
+        self.samples, self.rebuild, self.copies = samples, rebuild, copies
 
     def start(self, problem: Problem, state: dict[str, Any] | None = None) -> Search:
         """Begin or continue a search."""
-        return _SubspaceSearch(self, problem, state)
+        if state and "outcome" in state:
+            return Solved(state)
+        if state and "plan" in state:
+            return _SubspaceSearch(self, problem, state)
+        if (
+            self.layers in (None, 1)
+            and (head := tapped_head(problem))
+            and (search := self._solving(problem, head))
+        ):
+            return search
+        problem.leave_out_unscored(problem.train, leading=True)
+        selection = self.selector().select(problem, find_layers(problem, problem.train.first))
+        proposal = first_proposal(self.starts(), problem, selection)
+        head = None if proposal.weights else own_head(problem, selection)
+        if head and (search := self._solving(problem, head)):
+            return search
+        return _SubspaceSearch(self, problem, None, _Plan.make(problem, selection, proposal))
+
+    def _solving(self, problem: Problem, head: Head) -> Search | None:
+        try:
+            return ReadoutSearch(problem, head, self.copies)
+        except Unsolvable as reason:
+            if head.taps:
+                problem.note(f"The taps stay as they are, because {reason}.")
+            return None
 
     def starts(self) -> list[Start]:
-        """Return the starting points to try, in order."""
-        return [PatchFilters(), ScaledOutput()] if self.rebuild else [ScaledOutput()]
+        """Return the starting points to try, in order. If none offers weights, the given ones serve."""
+        return [PatchFilters()] if self.rebuild else []
 
     def selector(self) -> LastLayers:
         """Return what chooses the layers that move."""
@@ -96,16 +134,11 @@ class _Plan:
     note: str | None
 
     @classmethod
-    def make(cls, options: Subspace, problem: Problem, layers: list[Layer]) -> "_Plan":
-        chosen, proposal, note = options.selector().select(problem, layers), Proposal(), None
-        for start in options.starts():
-            proposal = start.propose(problem, chosen)
-            note = proposal.note or note
-            if proposal.weights:
-                break
-        weights = problem.parameters.copies(names_of(chosen.moving)) | proposal.weights
+    def make(cls, problem: Problem, chosen: Selection, proposal: Proposal) -> "_Plan":
+        start = proposal.weights or ScaledOutput().propose(problem, chosen).weights
+        weights = problem.parameters.copies(names_of(chosen.moving)) | start
         moving = [layer.weight for layer in chosen.moving]
-        return cls(moving, chosen.objection, chosen.traceable, weights, proposal.rebuilt, note)
+        return cls(moving, chosen.objection, chosen.traceable, weights, proposal.rebuilt, proposal.note)
 
 
 @dataclass(frozen=True)
@@ -123,10 +156,17 @@ class _Standing:
 class _SubspaceSearch(Search):
     """Each generation takes some steps and offers their running average to the acceptance test."""
 
-    def __init__(self, options: Subspace, problem: Problem, state: dict[str, Any] | None) -> None:
+    def __init__(
+        self, options: Subspace, problem: Problem, state: dict[str, Any] | None, made: _Plan | None = None
+    ) -> None:
         self._options, self._problem = options, problem
+        problem.leave_out_unscored(problem.train)
         layers = find_layers(problem, problem.train.first)
-        plan = _Plan(**state["plan"]) if state else _Plan.make(options, problem, layers)
+        plan = _Plan(**state["plan"]) if state else made
+        assert plan is not None
+        sizes = {name: tensor.numel() for name, tensor in plan.start.items()}
+        announce(problem, "Subspace", sizes, plan.rebuilt)
+        self._idle: int = state.get("idle", 0) if state else 0
         self._plan, self._layers = plan, [layer for layer in layers if layer.weight in plan.moving]
         self._selection = Selection(layers, self._layers, plan.objection, plan.traceable)
         self._validation, self._room = held_out(problem), problem.budget.left
@@ -143,7 +183,11 @@ class _SubspaceSearch(Search):
             moves = (pair for group in self._groups for pair in group.moves.items())
             self._descents = {name: Adam.at_rest(move.shape, problem.device) for name, move in moves}
         because = f", because {plan.objection}" if plan.objection else ""
-        log.info("Subspace takes credit %s%s.", self.findings().credit, because)
+        problem.say(f"Subspace takes credit {self.findings().credit}{because}.")
+
+    @property
+    def finished(self) -> bool:
+        return self._idle >= _PATIENCE
 
     def _fill_caches(self) -> None:
         problem, plan = self._problem, self._plan
@@ -175,7 +219,7 @@ class _SubspaceSearch(Search):
         with problem.trying(plan.start):
             for group in self._groups:
                 with problem.trying(proposal):
-                    descents |= group.descend(generation, descents)
+                    descents |= group.descend(generation, descents, problem.ranks.is_first)
                 proposal |= weights_at(
                     [*group.moves.values()], [descents[name].average for name in group.moves]
                 )
@@ -195,9 +239,13 @@ class _SubspaceSearch(Search):
             problem.commit(plan.start | proposal)
             rebuilt = plan.rebuilt and not self._standing.accepted
             change = f"{', '.join(plan.rebuilt)}: rebuild" if rebuilt else f"{', '.join(plan.moving)}: move"
-        self._descents, self._standing = descents, standing
+        self._descents, self._standing, self._idle = descents, standing, 0 if verdict else self._idle + 1
         candidates = sum(group.steps * group.candidates for group in self._groups)
-        return Outcome(standing.training, change, candidates, standing.held if self._validation else None)
+        fitness = standing.training
+        if self._validation and not self._validation.first.held_out:  # It is part of the training data.
+            share = self._validation.samples / (self._validation.samples + problem.train.samples)
+            fitness += share * (standing.held - fitness)
+        return Outcome(fitness, change, candidates, standing.held if self._validation else None)
 
     def refresh(self) -> None:
         self._fill_caches()
@@ -207,6 +255,7 @@ class _SubspaceSearch(Search):
         return {
             "plan": dict(vars(self._plan)),
             "spans": self._spans,
+            "idle": self._idle,
             "judged": self._judged,
             "standing": dict(vars(self._standing)),
             "descents": {name: dict(vars(descent)) for name, descent in self._descents.items()},

@@ -1,0 +1,220 @@
+"""Following a data set's metric from the result of another search, by shifting the head's outputs."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pstl_lightning.errors import InputError
+from pstl_lightning.messages import tracked
+from pstl_lightning.search.batches import Batch, Batches
+from pstl_lightning.search.dataset_metric import DatasetMetric
+from pstl_lightning.search.head import Bypass, Head, OfOutputs
+from pstl_lightning.search.layers import find_layers
+from pstl_lightning.search.problem import Problem
+from pstl_lightning.search.strategy import Evidence, Findings, Outcome, Search
+
+_STRENGTHS = torch.arange(0, 1.6, 0.25)
+_STEPS = torch.tensor([0, -0.2, 0.2, -0.5, 0.5, -1, 1])
+_MOST_REFINED = 16
+"""With more outputs, a shift of its own for each would fit noise."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A metric, and the function from a batch's data to its predictions and targets."""
+
+    metric: DatasetMetric
+    outputs: Callable[[Any], tuple[Tensor, Tensor]]
+
+
+class MetricSearch(Search):
+    """Lets another search work on the unshifted weights, and shifts the head's bias whenever they change."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        start: Callable[[], Search],
+        objective: Objective,
+        shift: dict[str, Any] | None,
+    ) -> None:
+        self._problem, self._objective = problem, objective
+        self.shift = shift or {"plain": {}, "shifted": {}, "before": None, "after": None}
+        """The bias without and with the shift, and the metric's held-out value for each."""
+        with problem.trying(self.shift["plain"]):
+            self._inner = start()
+        self._validation: Batches | None = None
+        self._offsets: Tensor | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._inner.finished
+
+    def advance(self, generation: int) -> Outcome:
+        self._problem.commit(self.shift["plain"])
+        try:
+            outcome = self._inner.advance(generation)
+            if outcome.mutation or not generation:
+                self.shift = self.shift | {"plain": {}, "shifted": {}}
+                self.shift = self._follow()
+        finally:
+            self._problem.commit(self.shift["shifted"])
+        shifted = bool(self.shift["shifted"]) and (outcome.mutation or not generation)
+        mutation = "; ".join(filter(None, [outcome.mutation, "outputs: shift" if shifted else ""]))
+        return replace(outcome, mutation=mutation, metric=self.shift["after"])
+
+    def _follow(self) -> dict[str, Any]:
+        problem, metric = self._problem, self._objective.metric
+        evidence = self._inner.evidence() or self._own_head()
+        head = evidence and evidence.head
+        name = head and (head.bias or (head.taps and f"{head.prefix}tap_bias"))
+        if evidence is None or not isinstance(name, str):
+            problem.note(
+                "The metric was not followed, since the search moves no final linear layer with a bias."
+            )
+            return self.shift
+        if evidence.outputs is None:
+            self._validation = self._validation or problem.data.validation()
+        batches = self._validation if evidence.outputs is None and self._validation else problem.train
+        predictions = _Predictions(problem, evidence, self._objective, batches)
+        self._offsets, before, after = best_shift(predictions.outputs, predictions.gains)
+        if not math.isfinite(before):
+            raise InputError("The metric is NaN on the held-out predictions. Give it samples of every class.")
+        plain = problem.parameters.copies([name])
+        shifted = (
+            {name: problem.ranks.same(plain[name] + self._offsets.to(plain[name]))} if after > before else {}
+        )
+        sign = 1 if metric.maximize else -1
+        return {
+            "plain": plain if shifted else {},
+            "shifted": shifted,
+            "before": sign * before,
+            "after": sign * after,
+        }
+
+    def _own_head(self) -> Evidence | None:
+        last = find_layers(self._problem, self._problem.train.first)[-1]
+        if not isinstance(last.module, nn.Linear) or len(last.output_shape) != 2:
+            return None
+        head = Head(last.module, last.output_shape[1], last.weight, last.bias)
+        return Evidence(head, None, Bypass(self._problem, head))
+
+    def epoch(self, problem: Problem) -> Iterator[Batch]:
+        evidence = self._inner.evidence()
+        for batch in self._inner.epoch(problem):
+            # Such a search replays its own, unshifted outputs.
+            if evidence and evidence.outputs is not None and self._offsets is not None:
+                with evidence.head.giving(self._offsets.to(problem.device).expand(batch.size, -1), keep=1.0):
+                    yield batch
+            else:
+                yield batch
+
+    def refresh(self) -> None:
+        with self._problem.trying(self.shift["plain"]):
+            self._inner.refresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._inner.state_dict()
+
+    def findings(self) -> Findings:
+        findings, before, after = self._inner.findings(), self.shift["before"], self.shift["after"]
+        if self.shift["shifted"]:
+            findings.notes.append(f"Shifting the outputs took the metric from {before:.4g} to {after:.4g}.")
+        elif before is not None:
+            findings.notes.append(f"No shift of the outputs improved on the metric's {before:.4g}.")
+        return findings
+
+
+class _Predictions:
+    """The predictions for some data under shifts of its outputs. Each rank holds a share of the batches."""
+
+    def __init__(self, problem: Problem, evidence: Evidence, objective: Objective, batches: Batches) -> None:
+        self._problem, self._objective = problem, objective
+        self._functions: dict[int, tuple[OfOutputs, Tensor]] = {}
+        self._targets: dict[int, Tensor] = {}
+        head, start, traceable = evidence.head, 0, False
+        for batch in tracked(batches, "Predicting", batches.count, problem.ranks.is_first):
+            rows = slice(start, start := start + batch.size)
+            if batch.index % problem.ranks.size != problem.ranks.rank:
+                continue
+            with nullcontext() if evidence.outputs is None else evidence.bypass.skipping(batch):
+                function, _, own = head.trace(self._predict, batch, problem.device)
+            outputs = (
+                own[0].float() if evidence.outputs is None else evidence.outputs[rows].to(problem.device)
+            )
+            if function and not self._functions:  # Part of the code may run where torch calls cannot be seen.
+                with suppress(RuntimeError):
+                    real = evidence.bypass.function(self._predict, batch)(-outputs[None]).float()
+                    traceable = real.allclose(function(-outputs[None]).float(), 0.02, 1e-3)
+            function = function if function and traceable else evidence.bypass.function(self._predict, batch)
+            self._functions[batch.index] = function, outputs
+        self.outputs = self._joined({index: own for index, (_, own) in self._functions.items()}, 0)
+        self._all_targets = self._joined(self._targets, 0)
+
+    def _predict(self, batch: Batch) -> Tensor:
+        with self._problem.sandbox.isolated(batch) as data:
+            pair = self._objective.outputs(data)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError("DatasetMetric's outputs must return a batch's (predictions, targets).")
+        self._targets[batch.index] = torch.as_tensor(pair[1])
+        return torch.as_tensor(pair[0])
+
+    def _joined(self, parts: dict[int, Tensor], axis: int) -> Tensor:
+        shares = self._problem.ranks.collect({index: part.cpu() for index, part in parts.items()})
+        every = {index: part for share in shares for index, part in share.items()}
+        joined = torch.cat([every[index] for index in sorted(every)], axis)
+        return joined.float() if joined.dtype in (torch.bfloat16, torch.float16) else joined
+
+    def gains(self, shifts: Tensor, half: int | None = None) -> Tensor:
+        """Return the metric, higher being better, under each of ``shifts``: on all samples, or on half."""
+        shifts = shifts[:, None].to(self._problem.device)
+        predictions = self._joined(
+            {index: of(own + shifts) for index, (of, own) in self._functions.items()}, 1
+        )
+        rows, gain = slice(None) if half is None else slice(half, None, 2), self._objective.metric.gain
+        return torch.tensor(
+            [gain(own[rows], self._all_targets[rows]) for own in predictions], dtype=torch.float64
+        )
+
+
+def best_shift(outputs: Tensor, gains: Callable[..., Tensor]) -> tuple[Tensor, float, float]:
+    """Return a shift for each output, and the gain without and with it.
+
+    A loss favours common classes, and most metrics do not. So it first tries taking away a multiple of the
+    log of each class's share (Menon et al., 2021): one number, which little data can tell. It then moves each
+    output on its own, if what either half of the samples asks for helps the other half too.
+    """
+    shares = outputs.softmax(1).mean(0).clamp_min(1e-6).log()
+    directions = [
+        -outputs.sigmoid().mean(0).logit(1e-6),
+        *([shares.mean() - shares] * (outputs.shape[1] > 1)),
+    ]
+    lines = torch.stack([_STRENGTHS[:, None] * direction for direction in reversed(directions)])
+    found = gains(lines.flatten(0, 1)).view(len(lines), -1)
+    before = float(found[0, 0])
+    # The metric is a noisy staircase, so a strength is judged together with its neighbours.
+    padded = F.pad(found[None], (1, 1), "replicate")[0]
+    smooth = (padded[:, :-2] + 2 * found + padded[:, 2:]).where(found > before, -math.inf)
+    shift = lines.flatten(0, 1)[smooth.argmax()]
+    if outputs.shape[1] <= _MOST_REFINED:
+        sizes = outputs.std(0, correction=0).diag()
+
+        def refined(half: int | None) -> Tensor:
+            best = shift
+            for size in sizes:
+                tried = best + _STEPS[:, None] * size
+                best = tried[gains(tried, half).argmax()]
+            return best
+
+        def helps(half: int) -> bool:
+            plain, other = gains(torch.stack([shift, refined(1 - half)]), half)
+            return bool(other > plain + 0.01 * plain.abs())
+
+        if helps(0) and helps(1):
+            shift = refined(None)
+    return shift, before, float(gains(shift[None])[0])
