@@ -12,6 +12,7 @@ from pytorch_lightning import LightningDataModule, LightningModule
 from torch import Tensor
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.search import DatasetMetric
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
@@ -72,6 +73,9 @@ class TransferModule(LightningModule):
     def search_fitness(self, batch: Any) -> Tensor:
         """Return a value per sample, or one number; lower is better. Without it, the training loss serves."""
         raise NotImplementedError
+
+    def search_metric(self) -> DatasetMetric | None:
+        """Return a metric of the whole data set for the search to follow, after the fitness."""
 
     def fit_probe(self, datamodule: LightningDataModule) -> None:
         """Fit only the output layer. Overriding it enables ``linear_probe`` and ``lp_ft``."""

@@ -114,8 +114,8 @@ class ParameterSearch(_EitherCallback):
         train = loop.loader(self.seed, training=True)
         assert train is not None
         step, own = TrainingStep(pl_module, loop), overridden(module_hooks(pl_module).search_fitness)
-        metric = self.fitness if isinstance(self.fitness, DatasetMetric) else None
-        given = None if isinstance(self.fitness, DatasetMetric) else self.fitness
+        chosen = module_hooks(pl_module).search_metric() if self.fitness is None else self.fitness
+        metric, given = (chosen, None) if isinstance(chosen, DatasetMetric) else (None, chosen)
         by_step = given is None and own is None
 
         def fitness(batch: Any, index: int) -> Any:
