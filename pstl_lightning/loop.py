@@ -12,20 +12,25 @@ from types import ModuleType
 from typing import Any
 
 import pytorch_lightning
-import torch
+from lightning_fabric.utilities.data import has_len
 from pytorch_lightning import Trainer
 from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.search.batches import Loader, fixed_order, whole_loader
+from pstl_lightning.search.batches import Loader
+from pstl_lightning.search.loaders import fixed_order, whole_loader
+
+Generation = Callable[[], dict[str, Any]]
+"""Runs a generation and logs it. It returns a step's outputs, with the fitness as the ``loss``."""
+_LONGEST_STREAM = 10_000
+"""The batches after which a loader without a length is taken to have no end."""
 
 
 class SearchLoop(_TrainingEpochLoop):
     """Runs one generation in place of an epoch of gradient steps. To hooks it is an epoch of one batch."""
 
-    start: Callable[[], tuple[Callable[[], float], Any]]
-    generation: Callable[[], float] | None = None
-    """Runs a generation, logs it and returns its fitness."""
+    start: Callable[[], tuple[Generation, Any]]
+    generation: Generation | None = None
     first_batch: Any = None
     sources: Sequence[int] | None = None
     """Which sample of the data set each training sample is, if the sampler repeats some."""
@@ -72,10 +77,12 @@ class SearchLoop(_TrainingEpochLoop):
         if not isinstance(given, combine):
             given = combine(given, "max_size_cycle" if training else "sequential")
 
-        orders = [fixed_order(loader, seed) for loader in given.flattened]
+        whole = isinstance(limit, float) and limit == 1 and len(given.flattened) == 1
+        orders = [fixed_order(loader, seed, whole) for loader in given.flattened]
         if training:
-            repeats = len(orders) == 1 and orders[0] is not None and len(set(orders[0])) < len(orders[0])
-            self.sources = orders[0] if repeats else None
+            order = orders[0] if len(orders) == 1 else None
+            repeats = order and isinstance(order[0], int) and len(set(order)) < len(order)
+            self.sources = order if repeats else None
 
         def load(copy: int) -> Iterator[Any]:
             combined = combine(given.iterables, given._mode)
@@ -86,7 +93,12 @@ class SearchLoop(_TrainingEpochLoop):
             share = None if limit == 1 or isinstance(limit, int) else max(1, int(len(combined) * limit))
             most = limit if isinstance(limit, int) else share
             # Not islice(batches): a CombinedLoader starts again whenever iter() is called on it.
-            for batch, _, index in islice(iter(lambda: next(batches, None), None), most):
+            for count, (batch, _, index) in enumerate(islice(iter(lambda: next(batches, None), None), most)):
+                if count == _LONGEST_STREAM and most is None and not all(map(has_len, given.flattened)):
+                    option = "limit_train_batches" if training else "limit_val_batches"
+                    raise InputError(
+                        f"The search reads all its data first, and a stream shows no end. Set {option}."
+                    )
                 if batch is not None:
                     yield self._transferred(batch, index, training)
 
@@ -102,7 +114,7 @@ class SearchLoop(_TrainingEpochLoop):
         finally:
             trainer.training = True
 
-    def begin(self, start: Callable[[], tuple[Callable[[], float], Any]]) -> None:
+    def begin(self, start: Callable[[], tuple[Generation, Any]]) -> None:
         """Take a function that returns the one that runs a generation, and a batch to show to hooks.
 
         It is called in the first epoch, since a module's step may need what that epoch's hooks set up.
@@ -128,12 +140,17 @@ class SearchLoop(_TrainingEpochLoop):
         progress.increment_ready()
         trainer._logger_connector.on_batch_start(self.first_batch)
         hooks._call_callback_hooks(trainer, "on_train_batch_start", self.first_batch, 0)
-        hooks._call_lightning_module_hook(trainer, "on_train_batch_start", self.first_batch, 0)
+        answer = hooks._call_lightning_module_hook(trainer, "on_train_batch_start", self.first_batch, 0)
+        hooks._call_strategy_hook(trainer, "on_train_batch_start", self.first_batch, 0)
+        if answer == -1:  # Lightning's way to skip the rest of an epoch.
+            progress.increment_processed()
+            self.on_iteration_done()
+            return
         progress.increment_started()
 
         trainer.lightning_module._current_fx_name = "training_step"  # what self.log checks
         with _interrupt_deferred(), trainer.profiler.profile("run_training_batch"):
-            outputs = {"loss": torch.tensor(self.generation())}
+            outputs = self.generation()
             self._steps().increment_ready()
             self._steps().increment_completed()
         trainer.lightning_module._current_fx_name = None

@@ -6,13 +6,15 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from pstl_lightning.callbacks.refusals import check_step, check_trainer, explaining, without_collectives
 from pstl_lightning.callbacks.training_step import TrainingStep
 from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
-from pstl_lightning.loop import SearchLoop
+from pstl_lightning.loop import Generation, SearchLoop
 from pstl_lightning.search import Problem, Strategy, Subspace
 from pstl_lightning.search.batches import map_tensors
 from pstl_lightning.search.dataset_metric import DatasetMetric
@@ -55,7 +57,8 @@ class ParameterSearch(_EitherCallback):
         cache_mb: The most memory, in MiB, for cached batches and activations. More data is streamed.
 
     Raises:
-        InputError: From ``fit``, if a pattern matches no parameter or a checkpoint is of another search.
+        InputError: From ``fit``, if a pattern matches no parameter, a checkpoint is of another search, or
+            the Trainer or the step has something that a search cannot honour.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class ParameterSearch(_EitherCallback):
         self.incremental, self.cache_mb = incremental, cache_mb
         self._progress = Progress(self.strategy, seed)
         self._loop: SearchLoop | None = None
+        self._thawed: list[Tensor] = []
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -95,8 +99,16 @@ class ParameterSearch(_EitherCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Install the search loop."""
-        if stage == "fit" and not (self._loop and self._loop.runs_in(trainer)):
+        if stage != "fit":
+            return
+        check_trainer(trainer)
+        if not (self._loop and self._loop.runs_in(trainer)):
             self._loop, self._progress = SearchLoop.install(trainer), Progress(self.strategy, self.seed)
+        # Optimizers and DDP refuse a module that is frozen throughout, as one with taps may well be.
+        if not any(parameter.requires_grad for parameter in pl_module.parameters()):
+            self._thawed = [p for name, p in pl_module.named_parameters() if name.endswith("tap_gain")]
+        for parameter in self._thawed:
+            parameter.requires_grad_(True)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the patterns, now that the module has built its network."""
@@ -105,21 +117,24 @@ class ParameterSearch(_EitherCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Hand the search to the loop."""
         assert self._loop is not None
+        while self._thawed:
+            self._thawed.pop().requires_grad_(False)
         trainer.should_stop |= self._progress.finished
         self._loop.begin(partial(self._start, self._loop, trainer, pl_module))
 
     def _start(
         self, loop: SearchLoop, trainer: Trainer, pl_module: LightningModule
-    ) -> tuple[Callable[[], float], Any]:
+    ) -> tuple[Generation, Any]:
         train = loop.loader(self.seed, training=True)
         assert train is not None
         step, own = TrainingStep(pl_module, loop), overridden(module_hooks(pl_module).search_fitness)
         chosen = module_hooks(pl_module).search_metric() if self.fitness is None else self.fitness
         metric, given = (chosen, None) if isinstance(chosen, DatasetMetric) else (None, chosen)
-        by_step = given is None and own is None
+        if by_step := given is None and own is None:
+            check_step(pl_module)
 
         def fitness(batch: Any, index: int) -> Any:
-            with trainer.precision_plugin.train_step_context():
+            with without_collectives(), trainer.precision_plugin.train_step_context():
                 if given is not None:
                     return given(pl_module, batch)
                 return step(batch, index) if own is None else own(batch)
@@ -144,9 +159,10 @@ class ParameterSearch(_EitherCallback):
                 ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device),
             )
             problem.data.sources = loop.sources
-            self._progress.start(problem, Objective(metric, outputs) if metric else None)
+            with problem.scoring(), explaining(pl_module, lambda: problem.fitness(problem.train.first)):
+                self._progress.start(problem, Objective(metric, outputs) if metric else None)
 
-        def generation() -> float:
+        def generation() -> dict[str, Any]:
             with step.muted():
                 outcome = self._progress.advance(may_drift=by_step)
             if by_step or (own is None and step.collects_outputs):
@@ -157,7 +173,8 @@ class ParameterSearch(_EitherCallback):
             if outcome.metric is not None:
                 pl_module.log("held_out_metric", outcome.metric, prog_bar=True, batch_size=1)
             trainer.should_stop |= self._progress.finished
-            return outcome.fitness
+            extras = step.extras(problem) if own is None else {}
+            return extras | {"loss": torch.tensor(outcome.fitness)}
 
         with problem.scoring():
             return generation, map_tensors(Tensor.clone, problem.train.first.data)

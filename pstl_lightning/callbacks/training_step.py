@@ -9,6 +9,8 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from pstl_lightning.callbacks.counters import Counters
+from pstl_lightning.errors import InputError
 from pstl_lightning.loop import SearchLoop
 from pstl_lightning.search import Problem, Search
 from pstl_lightning.search.sandbox import shadowed
@@ -24,16 +26,46 @@ class TrainingStep:
         self.collects_outputs = is_overridden("on_train_epoch_end", module, base)
         """Whether the module may rely on its step having run in every epoch."""
         self._logged: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
-        self._logs = False
+        self._logs = self._counts = self._has_extras = False
+        self._reads_outputs = is_overridden("on_train_batch_end", module, base)
+        self._stock = set(vars(base()))
         self._backward: list[Tensor] = []
         self._report: list[tuple[tuple[Any, ...], dict[str, Any]]] | None = None
 
     def __call__(self, batch: Any, index: int) -> Any:
         """Return the loss that the step returns or, under manual optimization, would backpropagate."""
-        self._logged, self._backward = [], []
-        output = self._module.training_step(*self._loop.step_arguments(batch, index))
+        output = self.output(batch, index)
+        self._has_extras |= isinstance(output, Mapping) and len(output) > 1
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        return sum(self._backward[1:], self._backward[0]) if loss is None and self._backward else loss
+        if loss is not None or not self._backward:
+            return loss
+        if len(self._backward) > 1 and len(self._loop.trainer.optimizers) > 1:
+            raise InputError(
+                "training_step trains several optimizers on losses of their own, whose sum may mean nothing. "
+                "Return the loss to search on, or give ParameterSearch a fitness=(module, batch) -> Tensor."
+            )
+        return sum(self._backward[1:], self._backward[0])
+
+    def output(self, batch: Any, index: int) -> Any:
+        """Return what the step returns, and put the module's counters back."""
+        counters = Counters(self._module, self._stock)
+        try:
+            return self._run(batch, index)
+        finally:
+            self._counts |= counters.restore()
+
+    def extras(self, problem: Problem) -> dict[str, Any]:
+        """Return the step's other outputs for the first batch, if ``on_train_batch_end`` may read them."""
+        if not (self._has_extras or self._reads_outputs):
+            return {}
+        with self.muted(), problem.scoring(), problem.sandbox.isolated(problem.train.first) as data:
+            output = self.output(data, problem.train.first.index)
+        return dict(output) if isinstance(output, Mapping) else {}
+
+    def _run(self, batch: Any, index: int) -> Any:
+        self._logged, self._backward = [], []
+        with self._loop.trainer.precision_plugin.train_step_context():
+            return self._module.training_step(*self._loop.step_arguments(batch, index))
 
     def _note_log(self, *args: Any, **kwargs: Any) -> None:
         self._logged.append((args, kwargs))
@@ -74,18 +106,14 @@ class TrainingStep:
     def log_epoch(self, problem: Problem, search: Search, changed: bool) -> None:
         """Log what an epoch of the step logs with the current weights. Unless they changed, it is known."""
         stale = self._logs and (self._report is None or changed)
-        if stale or self.collects_outputs or self._metrics:
+        if stale or self._counts or self.collects_outputs or self._metrics:
             self._report = []
             with problem.scoring(), self._intercepted():
                 for batch in search.epoch(problem):
-                    with (
-                        problem.sandbox.isolated(batch) as data,
-                        self._loop.trainer.precision_plugin.train_step_context(),
-                    ):
-                        self(data, batch.index)
+                    with problem.sandbox.isolated(batch) as data:
+                        self._run(data, batch.index)
                     for args, kwargs in self._logged:
-                        self._report.append(
-                            (args, kwargs | {"batch_size": kwargs.get("batch_size") or batch.size})
-                        )
+                        size = kwargs.get("batch_size") or batch.size
+                        self._report.append((args, kwargs | {"batch_size": size}))
         for args, kwargs in self._report or ():
             self._module.log(*args, **kwargs)

@@ -35,11 +35,14 @@ def moments(inputs: Tensor, axis: int, sequence_first: bool, mask: Tensor | None
         return Moments(inputs, None, 0) if inputs.ndim == 2 else None
     values = inputs.movedim(axis, -1).flatten(1, -2)  # (rows, positions, channels)
     if mask is None or inputs.ndim > 3:
-        return Moments(values.mean(1), values.square().mean(1), values.shape[1])
+        return Moments(values.mean(1), (values * values).mean(1), values.shape[1])
     if values.shape[:2] != mask.shape:
         return None
-    shares = (mask / mask.sum(1, keepdim=True).clamp_min(1))[:, None]
-    return Moments((shares @ values)[:, 0], (shares @ values.square())[:, 0], 0)
+    shares = (mask / mask.sum(1, keepdim=True).clamp_min(1))[..., None]
+    weighted = values * shares
+    return Moments(
+        weighted.sum(1), (weighted * values if weighted.requires_grad else weighted.mul_(values)).sum(1), 0
+    )
 
 
 def features(pooled: Moments, samples: int) -> Tensor | None:

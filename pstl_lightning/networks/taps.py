@@ -51,6 +51,8 @@ def add_taps(network: Network, head: str | None = None) -> Network:
     inner = getattr(network, "_orig_mod", network)  # torch.compile's wrapper
     if taps_of(inner) is None:
         vars(inner)["_taps"] = Taps(inner, head)
+        if any(hasattr(layer, "_orig_mod") for layer in network.modules()):
+            torch.compiler.reset()  # What was compiled so far would ignore the taps.
     return network
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -11,25 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
 
 from pstl_lightning.messages import tracked
-from pstl_lightning.search.randomness import generator
 
 Loader = Callable[[int], Iterable[Any]]
 """Yields one copy of the data as batches on the network's device. The same copy gives the same batches."""
 STEP_SAMPLES = 256
 """How many samples are worked on at a time."""
-_MOST_REPEATS = 3
-"""How many times the data a weighted sampler may stand for."""
 
 
 def map_tensors(function: Callable[[Tensor], Any], data: Any, within: tuple[int, ...] = ()) -> Any:
@@ -198,46 +186,3 @@ def grouped(batches: Iterable[Batch], samples: int) -> Iterator[list[Batch]]:
             group = []
     if group:
         yield group
-
-
-def fixed_order(loader: Any, seed: int) -> Sequence[int] | None:
-    """Return the samples that a plain DataLoader's sampler stands for, alike on all ranks; or None."""
-    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
-        return None
-    dataset: Any = loader.dataset
-    sampler, random = loader.sampler, generator(seed, "order")
-    if isinstance(dataset, IterableDataset) or (
-        loader.batch_size is None and loader.batch_sampler is not None
-    ):
-        return None
-    order: Tensor
-    if isinstance(sampler, WeightedRandomSampler) and sampler.replacement:
-        # One draw would miss a third of the samples. Each comes in proportion to its weight instead.
-        shares = sampler.weights / sampler.weights[sampler.weights > 0].min()
-        shares = shares * min(_MOST_REPEATS * len(shares) / float(shares.sum()), 1)
-        order, shuffled = torch.repeat_interleave(shares.round().long().maximum(shares > 0)), True
-    elif isinstance(sampler, SubsetRandomSampler):
-        order, shuffled = torch.as_tensor(sampler.indices), True
-    elif isinstance(sampler, DistributedSampler) and len(sampler.dataset) == len(dataset):  # type: ignore[arg-type]
-        order, shuffled = torch.arange(len(dataset)), sampler.shuffle
-    elif type(sampler) in (SequentialSampler, RandomSampler) and len(sampler) == len(dataset):  # type: ignore[arg-type]
-        order, shuffled = torch.arange(len(dataset)), type(sampler) is RandomSampler
-    else:
-        return None
-    indices: list[int] = (order[torch.randperm(len(order), generator=random)] if shuffled else order).tolist()
-    return indices
-
-
-def whole_loader(loader: Any, order: Sequence[int] | None, copy: int) -> Any:
-    """Return a loader of one augmented copy, in ``order`` if there is one."""
-    if isinstance(loader, DataLoader) and hasattr(loader.dataset, "set_epoch"):
-        loader.dataset.set_epoch(copy)
-    if order is None:
-        return loader
-    return DataLoader(
-        loader.dataset,
-        loader.batch_size,
-        sampler=order,
-        collate_fn=loader.collate_fn,
-        drop_last=loader.drop_last,
-    )

@@ -41,6 +41,11 @@ class Layer:
         """Its searched parameters."""
         return [self.weight, self.bias] if self.bias else [self.weight]
 
+    @property
+    def label(self) -> str:
+        """Its name as it would be without ``torch.compile``, so that compiling changes no random number."""
+        return self.weight.replace("_orig_mod.", "")
+
     @contextmanager
     def watched(self, hook: Hook) -> Iterator[None]:
         """Call ``hook`` with the module's input and output. What it returns replaces the output."""

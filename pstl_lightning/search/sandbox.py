@@ -1,7 +1,8 @@
 """Running users' code many times over without leaving a mark on the network or on the data."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,8 +31,10 @@ class Sandbox:
             if _is_writable(buffer)
         ]
         self._network.eval()
+        # Compiled code ignores new hooks, and cannot be recorded. Nothing is compiled without that import.
+        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
         try:
-            with torch.no_grad(), borrowed_streams(self._device):
+            with eager, torch.no_grad(), borrowed_streams(self._device):
                 yield
         finally:
             for module, mode in modes.items():

@@ -69,18 +69,24 @@ def test_ranks_agree_with_one_process(ranks, tmp_path):
 
 
 def disagree(ranks):
-    """Neither a loss that drifts on one rank nor validation data split by hand leaves a rank waiting."""
+    """Neither a loss that drifts on one rank nor collectives, nor data split by hand leave a rank waiting."""
 
     class Drifting(Classifier):
         def loss(self, batch):
             return super().loss(batch) * (1 + 1e-5 * self.current_epoch * self.global_rank)
 
-    def fit(validation):
+    class Gathering(Classifier):
+        def training_step(self, batch):
+            return self.all_gather(self.loss(batch)).mean()
+
+    def fit(validation, module=Drifting):
         search = ParameterSearch(Subspace(steps=1, population=4, rebuild=False))
         trainer = pl.Trainer(max_epochs=2, callbacks=[search], devices=ranks, strategy="ddp", **QUIET)
-        trainer.fit(Drifting(), loader(20), validation)
+        trainer.fit(module(), loader(20), validation)
 
     fit(loader(20, seed=1))
+    with pytest.raises(InputError, match="all_gather"):
+        fit(None, Gathering)
     with pytest.raises(InputError, match="different validation data"):
         fit(loader(20, seed=torch.distributed.get_rank()))
 

@@ -49,7 +49,7 @@ class Span:
     def of(cls, problem: Problem, layer: Layer, rows: Tensor, most: int, whiten: bool = True) -> "Span":
         """Find directions in input ``rows``, which are centred in place if the bias can follow."""
         mean = rows.mean(0).nan_to_num(0, 0, 0) * (layer.bias is not None)
-        random = generator(problem.seed, "directions", layer.weight)
+        random = generator(problem.seed, "directions", layer.label)
         basis = directions(rows.sub_(mean), layer.grid, most, whiten, random)
         return cls(problem, layer, problem.ranks.same(basis), problem.ranks.same(mean))
 

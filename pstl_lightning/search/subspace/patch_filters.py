@@ -147,7 +147,7 @@ def _held_out_errors(features: Tensor, targets: Tensor) -> Tensor:
 def _filters_from_patches(
     problem: Problem, layer: Layer, batches: list[Batch], on_pixels: bool
 ) -> dict[str, Tensor]:
-    random, old = generator(problem.seed, "patches", layer.weight), problem.parameters[layer.weight]
+    random, old = generator(problem.seed, "patches", layer.label), problem.parameters[layer.weight]
     patches = layer.rows_of(problem, batches[::3], _PATCHES, random).nan_to_num(0, 0, 0)
     mean = patches.mean(0)
     patches = patches - mean
@@ -180,7 +180,7 @@ def _contrast(rows: Tensor) -> Tensor:
 def _redrawn(problem: Problem, layer: Layer, batches: list[Batch], spread: float) -> dict[str, Tensor]:
     """Return random weights along the directions of the layer's new inputs, with outputs of that spread."""
     span = Span.of(problem, layer, _inputs(problem, [layer], batches)[0], 300)
-    coefficients = torch.randn(span.shape, generator=generator(problem.seed, "redraw", layer.weight))
+    coefficients = torch.randn(span.shape, generator=generator(problem.seed, "redraw", layer.label))
     coefficients[-1] = 0
     changes = span.change(coefficients.to(problem.device) * spread / REACH)
     return {name: change.to(problem.parameters[name]) for name, change in changes.items()}

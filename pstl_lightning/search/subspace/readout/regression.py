@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _FOLDS, _ITERATIONS = 5, 25
-_LOGISTIC_PENALTIES = (0.3, 0.03, 0.003)
+_LOGISTIC_PENALTIES = (0.2, 0.01)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def test_logistic_regression_finds_scikit_learn_s_probabilities(columns):
     features, labels = centred(60, columns), torch.arange(60) % 3
     fit = Spectrum(features, torch.arange(60), intercept=True).logistic(F.one_hot(labels).float(), 60)[0]
     expected = (
-        LogisticRegression(C=1 / 0.3).fit(features.numpy(), labels.numpy()).predict_proba(features.numpy())
+        LogisticRegression(C=1 / 0.2).fit(features.numpy(), labels.numpy()).predict_proba(features.numpy())
     )
     np.testing.assert_allclose((features @ fit.weight + fit.bias).softmax(1), expected, atol=0.02)
     assert F.cross_entropy(fit.held_out, labels) > np.log(3) > F.cross_entropy(fit.outputs, labels)
