@@ -1,6 +1,7 @@
 """Small synthetic image data, and a quiet Trainer, for the image tests."""
 
 import struct
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -52,3 +53,28 @@ def quiet_trainer(**options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     fixed = {"accelerator": "cpu", "enable_model_summary": False, "num_sanity_val_steps": 0}
     return Trainer(**{"max_epochs": 1, **quiet, **fixed, **options})
+
+
+def scenes(count, seed=0, size=64):
+    """Return distinct pictures with detail at several scales, as photographs have."""
+    generator = np.random.default_rng(seed)
+
+    def blobs(cells):
+        coarse = Image.fromarray(generator.integers(0, 256, (cells, cells, 3), dtype=np.uint8))
+        return np.asarray(coarse.resize((size, size), Image.Resampling.BICUBIC))
+
+    return [Image.fromarray((0.6 * blobs(4) + 0.4 * blobs(16)).astype(np.uint8)) for _ in range(count)]
+
+
+def save_pictures(root, pictures):
+    """Save each picture under its relative path."""
+    for name, picture in pictures.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(root / name)
+    return root
+
+
+def files_of(data):
+    """Return the names of the files that train, that validate and that are held out."""
+    loaders = (data.train_dataloader(), data.val_dataloader(), data.full_test_dataloader())
+    return [[Path(it.dataset.images.pictures.name(i)).name for i in it.dataset.indices] for it in loaders]

@@ -9,13 +9,27 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.networks.cifarnet import CifarNet
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.networks.stochasticnet import StochasticNet
 
 OWN_NETWORKS = {"cifarnet": CifarNet, "stochasticnet": StochasticNet}
 IMAGE_SIZES = range(8, 1025)
+IMAGENET_SENSES = {
+    "animal": "admiral boxer cairn Cardigan chow cricket kite monarch Newfoundland ram ringlet sorrel tick",
+    "computer": "mouse notebook",
+    "container": "chest pitcher pot",
+    "display": "monitor screen",
+    "furniture": "file",
+    "instrument": "drum organ upright",
+    "machine": "crane iron slot washer",
+    "object": "bonnet bow brass mask mortar nail nipple pick rule safe scale stage switch torch vault wing",
+    "plant": "ear hip",
+    "tool": "plane",
+    "vehicle": "amphibian liner pirate racer tank",
+}
+"""ImageNet's names that others use for other things: its plane is a carpenter's, and its kite a bird."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +57,17 @@ class Backbone(ABC):
     @property
     def preprocessing(self) -> Preprocessing:
         own = self._own_preprocessing()
-        return own if self.image_size is None else replace(own, size=self.image_size, resize=self.image_size)
+        if self.image_size is None:
+            return own
+        return replace(own, size=self.image_size, resize=self.image_size, height=None, resize_height=None)
 
     def published_weights(self) -> dict[str, Tensor]:
         """Return the library's pretrained weights, from its cache or its hub."""
         try:
-            return dict(self._download().state_dict())
+            with enough_memory(self.name):
+                return dict(self._download().state_dict())
+        except InputError:
+            raise
         except Exception as error:  # Each hub client has error types of its own.
             raise InputError(
                 f"backbone: cannot get the weights of {self.name} ({_first_line(error)}). Check the "
@@ -60,9 +79,11 @@ class Backbone(ABC):
         if self.image_size is None:
             return self.build(num_classes)
         try:
-            network = self.build(num_classes).eval()
-            with torch.no_grad():
+            with enough_memory(self.name), torch.no_grad():
+                network = self.build(num_classes).eval()
                 network(torch.zeros(1, 3, self.image_size, self.image_size))
+        except InputError:
+            raise
         except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(
                 f"image_size: {self.name} cannot read {self.image_size} pixels ({_first_line(error)}). "
@@ -101,7 +122,7 @@ class TimmBackbone(Backbone):
 
     def _own_preprocessing(self) -> Preprocessing:
         config = self._config()
-        size = config.input_size[-1]
+        _, height, size = config.input_size
         return Preprocessing(
             size=size,
             resize=int(size / config.crop_pct),
@@ -109,6 +130,9 @@ class TimmBackbone(Backbone):
             interpolation=config.interpolation,
             mean=tuple(config.mean),
             std=tuple(config.std),
+            height=None if height == size else height,
+            resize_height=None if height == size else int(height / config.crop_pct),
+            pad=config.crop_mode == "border",
         )
 
 
@@ -157,8 +181,9 @@ def find_backbone(name: str, image_size: int | None = None) -> Backbone:
 
 
 def imagenet_classes() -> list[str]:
-    """Return the names of ImageNet's 1,000 classes, in the order of published heads."""
-    return list(models.ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
+    """Return the names of ImageNet's 1,000 classes, in the order of published heads: ``plane (tool)``."""
+    senses = {name: f"{name} ({kind})" for kind, names in IMAGENET_SENSES.items() for name in names.split()}
+    return [senses.get(name, name) for name in models.ResNet18_Weights.IMAGENET1K_V1.meta["categories"]]
 
 
 def _timm_knows(model: str) -> bool:

@@ -1,17 +1,18 @@
+import numpy as np
 import pytest
 import timm
 import torch
 from PIL import Image
 from torch import nn
 from torchvision import models
-from torchvision.transforms.functional import to_tensor
+from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.backbones import find_backbone
 from pstl_lightning.networks.cifarnet import CifarNet
 from pstl_lightning.networks.heads import output_tensors, select_outputs
 from pstl_lightning.networks.stochasticnet import StochasticNet
-from tests.image_samples import stripes
+from tests.image_samples import scenes, stripes
 
 
 def test_cifarnet_equals_the_textbook_layer_order():
@@ -51,6 +52,26 @@ def test_preprocessing_is_the_librarys_own():
         ours = find_backbone(name).preprocessing
         mean, std = torch.tensor([ours.mean, ours.std])[..., None, None]
         torch.testing.assert_close((to_tensor(ours.fit(picture)) - mean) / std, theirs(picture))
+
+
+def one_of_each_geometry():
+    configs = {name: timm.get_pretrained_cfg(name) for name in timm.list_pretrained()}
+    kinds = {
+        (it.input_size[1] == it.input_size[2], it.crop_mode, it.interpolation, np.sign(it.crop_pct - 1)): name
+        for name, it in configs.items()
+    }
+    return list(kinds.values())
+
+
+@pytest.mark.parametrize("name", one_of_each_geometry())
+def test_every_kind_of_timm_config_gets_timms_own_preprocessing(name):
+    theirs = timm.data.create_transform(**timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict()))
+    ours = find_backbone(f"timm/{name}").preprocessing
+    mean, std = torch.tensor([ours.mean, ours.std])[..., None, None]
+    for picture in (scenes(1)[0].resize((333, 250)), scenes(1)[0].resize((41, 90)).convert("L")):
+        expected = theirs(picture.convert("RGB"))
+        torch.testing.assert_close((to_tensor(ours.fit(picture)) - mean) / std, expected)
+        torch.testing.assert_close(ours.fit(pil_to_tensor(picture)).expand(3, -1, -1) / 255, expected * std + mean, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
-from pstl_lightning.datamodules.images.pixels import remove_alpha, to_uint8, value_range
 from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet, Indices
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.files import find_data
 
 MAX_BYTES = 8 * 2**30
@@ -25,6 +24,7 @@ class ArrayDataModule(ImageDataModule):
         train: File of training images. A relative path may also lie under ``PSTL_DATA``.
         test: File of test images. Without it, the images that training leaves over are held out.
         predict: File of images for ``predict``; it needs no labels. Default: the held-out images.
+        group: Key of an array that names each image's patient or object. A group stays on one side of a split.
     """
 
     def __init__(
@@ -32,38 +32,45 @@ class ArrayDataModule(ImageDataModule):
         train: str | Path | None = None,
         test: str | Path | None = None,
         predict: str | Path | None = None,
+        group: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.train_file, self.test_file, self.predict_file = train, test, predict
+        self.group = group
 
     def read(self) -> tuple[ImageSet, ImageSet | None]:
         if self.train_file is None:
             raise InputError("ArrayDataModule needs train: an .npz file with images and labels.")
         test = None if self.test_file is None else find_data(self.test_file, "test")
-        return read_npz_pair(find_data(self.train_file, "train"), test)
+        return read_npz_pair(find_data(self.train_file, "train"), test, self.group)
 
     def read_unlabelled(self) -> ImageSet | None:
         if self.predict_file is None:
             return None
         path = find_data(self.predict_file, "predict")
-        return ImageSet.unlabelled(str(path), _open(path)[0])
+        return ImageSet.unlabelled(str(path), _pictures(path, _open(path)["images"]))
 
 
-def read_npz_pair(train: Path, test: Path | None) -> tuple[ImageSet, ImageSet | None]:
+def read_npz_pair(train: Path, test: Path | None, group: str | None = None) -> tuple[ImageSet, ImageSet | None]:
     """Read both files. If only one names its classes, the names hold for the other too."""
-    files = [(path, *_open(path)) for path in (train, test) if path is not None]
-    names = next((arrays["classes"] for _, _, arrays in files if "classes" in arrays), None)
-    sets = []
-    for path, pictures, arrays in files:
+    files = [(path, _open(path, group)) for path in (train, test) if path is not None]
+    names = next((arrays["classes"] for _, arrays in files if "classes" in arrays), None)
+    sets, pictures = [], None
+    for path, arrays in files:
+        pictures = _pictures(path, arrays["images"], like=pictures)
+        count = len(pictures.pixels)
         if "labels" not in arrays:
             raise InputError(f"{path} has no array 'labels'. Save one label per image under that key.")
-        labels, classes = _labels(path, arrays["labels"], arrays.get("classes", names), len(pictures.pixels))
-        sets.append(ImageSet(str(path), pictures, labels, classes))
+        labels, classes = _labels(path, arrays["labels"], arrays.get("classes", names), count)
+        if group is not None and (group not in arrays or arrays[group].size != count):
+            raise InputError(f"group: {path} has no array {group!r} of {count} values. Save one per image.")
+        groups = () if group is None else tuple(_text(arrays[group].ravel()))
+        sets.append(ImageSet(str(path), pictures, labels, classes, groups))
     return sets[0], None if test is None else sets[1]
 
 
-def _open(path: Path) -> tuple[ArrayPictures, dict[str, NDArray[Any]]]:
+def _open(path: Path, group: str | None = None) -> dict[str, NDArray[Any]]:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
@@ -72,16 +79,16 @@ def _open(path: Path) -> tuple[ArrayPictures, dict[str, NDArray[Any]]]:
                 f"{path} unpacks to {size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30}. Save "
                 "fewer or smaller images, or use ImageFolderDataModule."
             )
-        with np.load(path, allow_pickle=False) as file:
+        with enough_memory(path), np.load(path, allow_pickle=False) as file:
             if "images" not in file:
                 raise InputError(
                     f"{path} has no array 'images', only {', '.join(file) or 'nothing'}. Save it with "
                     "numpy.savez(path, images=..., labels=..., classes=...)."
                 )
-            arrays = {key: file[key] for key in KEYS if key in file}
+            return {key: file[key] for key in (*KEYS, group) if key and key in file}
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise InputError(
                 f"{path} holds Python objects, which are not loaded because they can run code. Save names "
@@ -90,10 +97,9 @@ def _open(path: Path) -> tuple[ArrayPictures, dict[str, NDArray[Any]]]:
         raise InputError(
             f"{path} is not a readable .npz file ({error}). Save it with numpy.savez."
         ) from error
-    return ArrayPictures(_pixels(path, arrays.pop("images")), path.name), arrays
 
 
-def _pixels(path: Path, images: NDArray[Any]) -> NDArray[np.uint8]:
+def _pictures(path: Path, images: NDArray[Any], like: ArrayPictures | None = None) -> ArrayPictures:
     shape = images.shape
     if images.ndim == 3:
         images = images[..., None]
@@ -104,14 +110,11 @@ def _pixels(path: Path, images: NDArray[Any]) -> NDArray[np.uint8]:
             f"{path}: images has shape {shape} and type {images.dtype}. Save numbers of shape (images, "
             "height, width), with 1 to 4 channels as a second or last axis if there are any."
         )
-    try:
-        black, white = value_range(images)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}. Save the images as uint8, or as floats in 0..1.") from error
-    if images.dtype == np.uint8 and white > 1:
-        white = 255
-    pixels = np.concatenate([to_uint8(images[i : i + 256], black, white) for i in range(0, len(images), 256)])
-    return np.stack([remove_alpha(image) for image in pixels]) if pixels.shape[3] in (2, 4) else pixels
+    with enough_memory(path):
+        try:
+            return ArrayPictures(images, path.name, like)
+        except ValueError as error:
+            raise InputError(f"{path}: {error}. Save the images as uint8, or as floats in 0..1.") from error
 
 
 def _labels(

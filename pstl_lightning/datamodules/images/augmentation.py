@@ -22,16 +22,18 @@ class Augmentation:
     flip: bool
 
     def __call__(self, images: Tensor, draws: Tensor) -> Tensor:
-        """Warp square float ``images`` by ``draws``, which are uniform in -1..1: (images, DRAWS)."""
+        """Warp float ``images`` by ``draws``, which are uniform in -1..1: (images, DRAWS)."""
         angle, shear, width, height, right, down = (self.strength * draws[:, :6].T)[..., None, None]
         cos, sin = torch.cos(ROTATION * angle), torch.sin(ROTATION * angle)
-        size = images.shape[-1]
-        centres = (2 * torch.arange(size) + 1) / size - 1
-        y = centres[:, None] * torch.exp(LOG_SCALE * height)
-        x = centres * torch.exp(LOG_SCALE * width) + SHEAR * shear * y
+        rows, columns = ((2 * torch.arange(side) + 1) / side - 1 for side in images.shape[-2:])
+        # In halves of the width on both axes, so that a turn does not shear an oblong image.
+        aspect = images.shape[-2] / images.shape[-1]
+        y = aspect * rows[:, None] * torch.exp(LOG_SCALE * height)
+        x = columns * torch.exp(LOG_SCALE * width) + SHEAR * shear * y
         if self.flip:
             x = torch.where(draws[:, 6, None, None] < 0, -x, x)
-        grid = torch.stack([cos * x - sin * y + 2 * SHIFT * right, sin * x + cos * y + 2 * SHIFT * down], -1)
+        x, y = cos * x - sin * y, (sin * x + cos * y) / aspect
+        grid = torch.stack([x + 2 * SHIFT * right, y + 2 * SHIFT * down], -1)
         # What comes into view takes the border's median colour: the paper, whether that is black or white.
         border = torch.cat([images[..., 0], images[..., -1], images[..., 0, :], images[..., -1, :]], -1)
         paper = border.median(-1).values[..., None, None]

@@ -1,8 +1,9 @@
 """Decode image files of any common format, mode and orientation."""
 
+import copy
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from pstl_lightning.datamodules.images.pixels import remove_alpha, to_uint8, value_range
+from pstl_lightning.datamodules.images.copies import Sketches, sketch
+from pstl_lightning.datamodules.images.pixels import BYTES, FULL_RANGES, Levels, Ranges, depth, extremes, remove_alpha, to_uint8, usual_range, widest
 from pstl_lightning.datamodules.images.sets import Indices, digest
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.networks.preprocessing import Preprocessing
 
 # Naming the formats keeps a mislabelled file from decoders that start other programs, as EPS does.
@@ -28,28 +30,29 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
 CACHE_BYTES = 2**30
 
-Levels = tuple[float, float]
-
 
 class FilePictures:
     """Image files, each decoded once to check it. Up to 1 GiB of them is kept at the network's size.
 
-    Files deeper than 8 bits share one black and white level for integers and one for floats, so that a dark
-    picture stays dark. ``levels`` starts them from those of other files.
+    Files of one depth share their black and white, so that a dark picture stays dark. A file of several
+    frames is refused, unless ``first_frame`` is set.
     """
 
-    def __init__(self, paths: Sequence[Path], levels: Mapping[str, Levels] | None = None) -> None:
+    def __init__(self, paths: Sequence[Path], first_frame: bool = False) -> None:
         self.paths = list(paths)
-        self.levels = dict(levels or {})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS applies instead.
             with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-                scans = list(pool.map(_scan, self.paths))
-        self.digests = np.array([found for found, _, _ in scans], dtype=np.int64)
-        for _, kind, (black, white) in scans:
-            darkest, brightest = self.levels.get(kind, (black, white))
-            self.levels[kind] = min(black, darkest), max(white, brightest)
-        self._cache: dict[tuple[int, Preprocessing], NDArray[np.uint8]] = {}
+                digests, sketches, found = zip(*pool.map(lambda path: _scan(path, first_frame), self.paths), strict=True)
+        self.digests, self.sketches = np.array(digests, dtype=np.int64), np.concatenate(sketches)
+        self.extremes = widest(found)
+        self._ranges: Ranges = {kind: usual_range(kind, it) or it for kind, it in self.extremes.items()}
+        self._cache: dict[tuple[Any, ...], NDArray[np.uint8]] = {}
+
+    def within(self, ranges: Ranges) -> "FilePictures":
+        other = copy.copy(self)
+        other._ranges = ranges
+        return self if other._ranges == self._ranges else other
 
     def name(self, index: int) -> str:
         return printable(str(self.paths[index]))
@@ -59,14 +62,15 @@ class FilePictures:
         return torch.from_numpy(images).permute(0, 3, 1, 2)
 
     def _fitted(self, index: int, preprocessing: Preprocessing) -> NDArray[np.uint8]:
-        image = self._cache.get((index, preprocessing))
+        key = (index, preprocessing, *self._ranges.values())
+        image = self._cache.get(key)
         if image is None:
-            pixels = _decode(self.paths[index])
-            pixels = to_uint8(pixels, *self.levels[_depth(pixels)])
+            pixels = _decode(self.paths[index], first_frame=True)
+            pixels = to_uint8(pixels, *self._ranges[depth(pixels)])
             whole = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
             image = np.asarray(preprocessing.fit(whole).convert("RGB"))
             if len(self._cache) * image.nbytes < CACHE_BYTES:
-                self._cache[index, preprocessing] = image
+                self._cache[key] = image
         return image
 
 
@@ -75,41 +79,57 @@ def printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _depth(pixels: NDArray[Any]) -> str:
-    return "8 bits" if pixels.dtype == np.uint8 else "float" if pixels.dtype.kind == "f" else "integer"
+def _scan(path: Path, first_frame: bool) -> tuple[int, Sketches, tuple[str, Levels]]:
+    with enough_memory(f"the image {printable(str(path))}"):
+        pixels = _decode(path, first_frame)
+        kind = depth(pixels)
+        try:
+            values = FULL_RANGES[BYTES] if kind == BYTES else extremes(pixels)
+        except ValueError as error:
+            raise _unreadable(path, error) from error
+        image = to_uint8(pixels, *usual_range(kind, values) or (values[0], values[1] + 1e-6))
+        return digest(image), sketch(image[None]), (kind, values)
 
 
-def _scan(path: Path) -> tuple[int, str, Levels]:
-    pixels = _decode(path)
-    try:
-        levels = (0.0, 255.0) if pixels.dtype == np.uint8 else value_range(pixels)
-    except ValueError as error:
-        raise _unreadable(path, error) from error
-    return digest(to_uint8(pixels, *levels)), _depth(pixels), levels
-
-
-def _decode(path: Path) -> NDArray[Any]:
+def _decode(path: Path, first_frame: bool) -> NDArray[Any]:
     """Return the upright, opaque picture as (height, width, 1 or 3 channels), at the file's own depth."""
-    Image.init()
     try:
-        if not path.is_file():
-            raise ValueError("it is missing, or not a regular file")
-        with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
-            if file.width * file.height > MAX_PIXELS or max(file.size) > MAX_ASPECT * min(file.size):
-                raise ValueError(
-                    f"{file.width}x{file.height} is over the limit of {MAX_PIXELS // 10**6} megapixels and "
-                    f"sides of {MAX_ASPECT} to 1"
-                )
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith(("I", "F")):  # Converting these would clip them at 255.
-            return np.asarray(image)[..., None]
-        if image.has_transparency_data:
-            return remove_alpha(np.asarray(image.convert("RGBA")))
-        return np.atleast_3d(np.asarray(image.convert("L" if image.mode in ("1", "L") else "RGB")))
+        with enough_memory(f"the image {printable(str(path))}"):
+            image = _open(path, first_frame)
+            if image.mode.startswith(("I", "F")):  # Converting these would clip them at 255.
+                return np.asarray(image)[..., None]
+            if image.has_transparency_data:
+                return remove_alpha(np.asarray(image.convert("RGBA")))
+            return np.atleast_3d(np.asarray(image.convert("L" if image.mode in ("1", "L") else "RGB")))
+    except InputError:
+        raise
     except UnidentifiedImageError as error:
         raise _unreadable(path, "it is empty, damaged or in a format that Pillow cannot read") from error
     except Exception as error:  # A damaged file fails anywhere in Pillow's decoders.
         raise _unreadable(path, error) from error
+
+
+def _open(path: Path, first_frame: bool) -> Image.Image:
+    if not path.is_file():
+        raise ValueError("it is missing, or not a regular file")
+    Image.init()
+    with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
+        if file.width * file.height > MAX_PIXELS or max(file.size) > MAX_ASPECT * min(file.size):
+            raise ValueError(
+                f"{file.width}x{file.height} is over the limit of {MAX_PIXELS // 10**6} megapixels and "
+                f"sides of {MAX_ASPECT} to 1"
+            )
+        image, area = ImageOps.exif_transpose(file), file.width * file.height
+        # A phone's JPEG carries a depth or gain map, and a TIFF may carry smaller previews.
+        if not first_frame and file.format != "MPO" and getattr(file, "n_frames", 1) > 1:
+            frames = sum(2 * frame.width * frame.height > area for frame in ImageSequence.Iterator(file))
+            if frames > 1:
+                raise InputError(
+                    f"{printable(str(path))} has {frames} frames. Save the ones that you want as files of "
+                    "their own, or set first_frame to true to read only the first."
+                )
+        # Pillow widens 16-bit PGM files.
+        return image.convert("I;16") if image.mode == "I" and file.format != "TIFF" else image
 
 
 def _unreadable(path: Path, reason: object) -> InputError:

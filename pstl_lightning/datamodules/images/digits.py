@@ -32,6 +32,8 @@ SIZE = 16
 class FontDigitsDataModule(ImageDataModule):
     """1,000 synthetic digits of 16x16, drawn from ten fonts in varied weights, slants and widths."""
 
+    may_hold_copies = False
+
     def read(self) -> tuple[ImageSet, None]:
         generator, folder = np.random.default_rng(0), Path(get_data_path(), "fonts", "ttf")
         fonts = [ImageFont.truetype(folder / f"{name}.ttf", 40) for name in FONTS]
@@ -42,6 +44,8 @@ class FontDigitsDataModule(ImageDataModule):
 
 class HandwrittenDigitsDataModule(ImageDataModule):
     """scikit-learn's 1,797 handwritten digits of 8x8 (Alpaydin and Kaynak, from the UCI repository)."""
+
+    may_hold_copies = False
 
     def read(self) -> tuple[ImageSet, None]:
         from sklearn.datasets import load_digits

@@ -1,43 +1,51 @@
-"""Images in one folder per class."""
+"""Image files, labelled by their folders or by a table."""
 
 import logging
-import os
-from collections.abc import Sequence
+import re
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
 
-from pstl_lightning.datamodules.class_names import merge_classes
+from pstl_lightning.datamodules.images.class_folders import AS_CLASSES, Folders, find_splits, list_classes
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.dataset import Sample
-from pstl_lightning.datamodules.images.decoding import SUFFIXES, FilePictures, printable
+from pstl_lightning.datamodules.images.decoding import FilePictures
+from pstl_lightning.datamodules.images.label_tables import Entry, ImageIndex, LabelReader, find_tables, list_entries
+from pstl_lightning.datamodules.images.listing import Listing, images_under
 from pstl_lightning.datamodules.images.sets import ImageSet
+from pstl_lightning.datamodules.tables import Layout
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
 
 log = logging.getLogger(__name__)
 
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-
-
-class Layout(NamedTuple):
-    train: list[Path]
-    test: Path | None
-    unlabelled: Path | None
-
 
 class ImageFolderDataModule(ImageDataModule):
-    """Image files of any size and mode, in a folder named for each class.
+    """Image files of any size and mode, in a folder named for each class or beside a table of labels.
+
+    Example::
+
+        ImageFolderDataModule("photos", labels="photos/labels.csv", group="patient")
 
     Args:
-        data_dir: Folder of class folders, or a folder that holds ``train`` and ``test`` (or ``val``) folders
-            of them. A relative path may also lie under ``PSTL_DATA``.
+        data_dir: Folder of class folders, or of split folders such as ``train`` and ``test_set`` that hold
+            them, or of images with a table of labels. A relative path may also lie under ``PSTL_DATA``.
         test_dir: Folder of class folders to test on. Without one, what training leaves over is held out.
-        predict_dir: Folder of images for ``predict``, in any layout. Default: the held-out images.
+        predict_dir: Folder of images for ``predict``, in any layout. Default: the unlabelled images of
+            ``data_dir``, or else the held-out ones.
+        labels: Table of file names and labels. Default: the one in ``data_dir``, if it has no class folders.
+        file_column: The table's column of file names, if several name images.
+        label_column: The table's column of labels, if several could be.
+        group: A column of the table, or a regular expression that finds a patient or object in each file's
+            name or path, such as ``^(p\\d+)_``. A group stays on one side of a split.
+        class_folders: Take the folders in ``data_dir`` for classes, whatever their names and contents.
+        first_frame: Read the first frame of an animation or a stack, instead of refusing it.
+        sep: The table's separator, if it could be either of two.
+        header: The table's row of column names, counted from 1, if it could be either of two.
+        sheet: The sheet that holds the table, in a workbook with several.
     """
 
     def __init__(
@@ -45,42 +53,108 @@ class ImageFolderDataModule(ImageDataModule):
         data_dir: str | Path | None = None,
         test_dir: str | Path | None = None,
         predict_dir: str | Path | None = None,
+        labels: str | Path | None = None,
+        file_column: str | None = None,
+        label_column: str | None = None,
+        group: str | None = None,
+        class_folders: bool = False,
+        first_frame: bool = False,
+        sep: str | None = None,
+        header: int | None = None,
+        sheet: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.data_dir, self.test_dir, self.predict_dir = data_dir, test_dir, predict_dir
+        self.labels, self.file_column, self.label_column = labels, file_column, label_column
+        self.group, self.class_folders, self.first_frame = group, class_folders, first_frame
+        self.layout = Layout(sep, header, sheet)
 
     def read(self) -> tuple[ImageSet, ImageSet | None]:
-        if self.data_dir is None:
-            raise InputError("ImageFolderDataModule needs data_dir: a folder with one folder per class.")
-        layout = _layout(_folder(self.data_dir, "data_dir"))
-        test_dir = layout.test if self.test_dir is None else _folder(self.test_dir, "test_dir")
-        train = _read_classes(layout.train, skip=test_dir)
-        if test_dir is None:
-            return train, None
-        return train, _read_classes([test_dir], like=train)
+        if self._folders.train:
+            train, test = list_classes(self._folders.train, skip=self._test_dir), None
+            if not self.class_folders and self._tables and (table := self._reader.contradicts(self._tables, train)):
+                raise InputError(
+                    f"{table} labels the images otherwise than the folders in {train.origin} do. To use it, "
+                    f"give it as labels. {AS_CLASSES}"
+                )
+        else:
+            train, test = list_entries(self._entries, self._root)
+            if others := len(self._reader.index.paths) - len(self._entries):
+                log.info(f"{self._root}: {others} image(s) have no label, and are left for predict.")
+        if test_dir := self._test_dir or self._folders.test:
+            test = list_classes([test_dir])
+        return self._decode(train), None if test is None else self._decode(test)
 
     def read_unlabelled(self) -> ImageSet | None:
         if self.predict_dir is not None:
-            folder: Path | None = find_data(self.predict_dir, "predict_dir")
-        else:
-            folder = None if self.data_dir is None else _layout(_folder(self.data_dir, "data_dir")).unlabelled
-        if folder is None:
+            folder = find_data(self.predict_dir, "predict_dir")
+            paths = images_under(folder) if folder.is_dir() else [folder]
+            if not paths:
+                raise InputError(f"predict_dir: {folder} holds no images. Give a folder of PNG or JPEG files.")
+        elif self.data_dir is None:
             return None
-        paths = _images_under(folder) if folder.is_dir() else [folder]
-        if not paths:
-            raise InputError(f"predict_dir: {folder} holds no images. Give a folder of PNG or JPEG files.")
-        pictures = _pictures(paths)
-        if set(pictures.levels) != {"8 bits"} and self.data_dir is not None and folder != Path(self.data_dir):
-            pictures = _pictures(paths, like=self._sets[0])
-        return ImageSet.unlabelled(str(folder), pictures)
+        else:
+            folder = self._folders.unlabelled or self._root
+            paths = images_under(folder) if self._folders.unlabelled else []
+            if not self._folders.train and self._tables and self._folders.unlabelled != self._root:
+                paths = [path for path in paths or self._reader.index.paths if path not in self._entries]
+        return ImageSet.unlabelled(str(folder), FilePictures(paths, self.first_frame)) if paths else None
 
     def train_dataloader(self) -> DataLoader[Sample]:
+        loader = super().train_dataloader()
         if self.num_workers:
             # Workers last one epoch, and so would whatever they decoded.
+            images: Any = loader.dataset
             for index in np.concatenate([self.indices.train, self.indices.val]):
-                self._sets[0].pictures.read(index[None], self.preprocessing)
-        return super().train_dataloader()
+                images.images.pictures.read(index[None], images.preprocessing)
+        return loader
+
+    @cached_property
+    def _root(self) -> Path:
+        if self.data_dir is None:
+            raise InputError("ImageFolderDataModule needs data_dir: a folder with one folder per class.")
+        return _folder(self.data_dir, "data_dir")
+
+    @property
+    def _test_dir(self) -> Path | None:
+        return None if self.test_dir is None else _folder(self.test_dir, "test_dir")
+
+    @cached_property
+    def _folders(self) -> Folders:
+        if self.labels is not None or self.label_column is not None:
+            return Folders([])
+        return Folders([self._root]) if self.class_folders else find_splits(self._root, self._test_dir)
+
+    @cached_property
+    def _tables(self) -> list[Path]:
+        if self.labels is None:
+            return find_tables(self._root)
+        beside = self._root / self.labels
+        return [beside if beside.exists() and not Path(self.labels).exists() else find_data(self.labels, "labels")]
+
+    @cached_property
+    def _reader(self) -> LabelReader:
+        return LabelReader(ImageIndex(self._root), self.file_column, self.label_column, self.group, self.layout)
+
+    @cached_property
+    def _entries(self) -> dict[Path, Entry]:
+        if not self._tables:
+            raise InputError(
+                f"{self._root} has no class folders for two classes or more, and no table of labels. Put each "
+                f"image in a folder named for its class, such as {self._root / 'cat' / '1.jpg'}, or give "
+                "labels. Unlabelled images go in predict_dir."
+            )
+        return self._reader.read(self._tables)
+
+    def _decode(self, listing: Listing) -> ImageSet:
+        groups = listing.groups
+        if self.group is not None and len(groups) < len(listing.paths):
+            groups = tuple(_group_in(path, self._root, self.group) for path in listing.paths)
+        if "" in groups:
+            raise InputError(f"group: {listing.paths[groups.index('')]} has no {self.group}. Fill it in.")
+        pictures, labels = FilePictures(listing.paths, self.first_frame), np.array(listing.labels, np.int64)
+        return ImageSet(str(listing.origin), pictures, labels, tuple(listing.classes), groups)
 
 
 def _folder(path: str | Path, option: str) -> Path:
@@ -90,66 +164,16 @@ def _folder(path: str | Path, option: str) -> Path:
     return folder
 
 
-def _layout(root: Path) -> Layout:
-    """Tell a folder of classes, one of which may be trains, from a folder of splits."""
-    folders, files = _entries(root)
-    by_name = {folder.name.lower(): folder for folder in folders}
-    train = next((by_name[name] for name in TRAIN_NAMES if name in by_name), None)
-    others = [by_name[name] for name in TEST_NAMES if name in by_name]
-    only_splits = len(folders) == len(others) + 1
-    if train is None or not (others or only_splits):
-        return Layout([root], None, root if not folders and any(map(_is_image, files)) else None)
-    labelled = [folder for folder in others if _entries(folder)[0]]
-    unlabelled = next((folder for folder in others if folder not in labelled and _images_under(folder)), None)
-    return Layout([train, *labelled[1:]], labelled[0] if labelled else None, unlabelled)
-
-
-def _read_classes(roots: Sequence[Path], skip: Path | None = None, like: ImageSet | None = None) -> ImageSet:
-    classes: list[str] = []
-    paths: list[Path] = []
-    labels: list[int] = []
-    for root in roots:
-        folders, files = _entries(root)
-        found = [[] if skip and folder.samefile(skip) else _images_under(folder) for folder in folders]
-        names = [printable(folder.name) for folder, images in zip(folders, found, strict=True) if images]
-        classes, places = merge_classes(classes, names)
-        for label, images in zip(places, filter(None, found), strict=True):
-            paths += images
-            labels += [label] * len(images)
-        if paths and (loose := sum(map(_is_image, files))):
-            log.warning(f"{root}: ignoring {loose} image(s) that lie in no class folder.")
-    if not paths:
-        raise InputError(
-            f"{roots[0]} has no class folders with images. Put each image in a folder named for its class, "
-            f"such as {roots[0] / 'cat' / '1.jpg'}; unlabelled images go in predict_dir."
-        )
-    return ImageSet(str(roots[0]), _pictures(paths, like), np.array(labels, dtype=np.int64), tuple(classes))
-
-
-def _pictures(paths: Sequence[Path], like: ImageSet | None = None) -> FilePictures:
-    levels = like.pictures.levels if like and isinstance(like.pictures, FilePictures) else None
-    return FilePictures(paths, levels)
-
-
-def _images_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    real = folder.resolve()
-    if real in above:  # A link back up the tree.
-        return []
-    folders, files = _entries(folder)
-    deeper = [path for inner in folders for path in _images_under(inner, above | {real})]
-    return [path for path in files if _is_image(path)] + deeper
-
-
-def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return the folders and the files, sorted, without hidden and system ones."""
+def _group_in(path: Path, root: Path, pattern: str) -> str:
+    """Return what the pattern's brackets, or all of it, match in the file's name, or else in its path."""
+    inside = path.relative_to(root) if path.is_relative_to(root) else path
     try:
-        with os.scandir(folder) as scan:
-            entries = sorted((entry.name, entry.is_dir()) for entry in scan)
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
-    shown = [(name, is_dir) for name, is_dir in entries if name[0] != "." and name not in SYSTEM_FOLDERS]
-    return [folder / n for n, is_dir in shown if is_dir], [folder / n for n, is_dir in shown if not is_dir]
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+        found = re.search(pattern, path.name) or re.search(pattern, inside.as_posix())
+    except re.error as error:
+        raise InputError(f"group: {pattern!r} is no column, and no regular expression ({error}).") from error
+    if found is None:
+        raise InputError(
+            f"group: {pattern!r} is no column of a table of labels, and no pattern that matches {path}. "
+            "Give a column's name, or a regular expression such as '^([^_]+)_'."
+        )
+    return "/".join(filter(None, found.groups())) or found[0]

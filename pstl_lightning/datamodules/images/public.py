@@ -12,7 +12,7 @@ from torchvision import datasets
 from pstl_lightning.datamodules.images.arrays import read_npz_pair
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.files import data_root
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,10 @@ class PublicDataModule(ImageDataModule):
             log.info(f"{train.origin} ({len(train):,} images) stands in for the official {self.title}.")
             return train, test
         try:
-            return self._official(root, train=True), self._official(root, train=False)
+            with enough_memory(self.title):
+                return self._official(root, train=True), self._official(root, train=False)
+        except InputError:
+            raise
         except Exception as error:  # A damaged file fails anywhere in torchvision's parsers.
             places = ", ".join(sorted({str(root / Path(name).parts[0]) for name in self.files}))
             raise InputError(
@@ -102,6 +105,7 @@ class MNISTDataModule(PublicDataModule):
     """MNIST (LeCun, Cortes and Burges): handwritten digits of 28x28."""
 
     title, dataset = "MNIST", datasets.MNIST
+    may_hold_copies = False
     files = tuple(
         f"MNIST/raw/{part}-{kind}-ubyte"
         for part in ("train", "t10k")
@@ -113,6 +117,7 @@ class USPSDataModule(PublicDataModule):
     """USPS (Hull, 1994): digits of 16x16 scanned from envelopes."""
 
     title, dataset = "USPS", datasets.USPS
+    may_hold_copies = False
     files = ("usps.bz2", "usps.t.bz2")
 
 

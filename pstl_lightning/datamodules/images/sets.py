@@ -1,7 +1,11 @@
 """Labelled images as they were read, before any split."""
 
+import copy
 import hashlib
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from textwrap import shorten
 from typing import Any, Protocol
 
@@ -10,11 +14,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pstl_lightning.datamodules.class_names import merge_classes
+from pstl_lightning.datamodules.class_names import describe_matches, merge_classes
+from pstl_lightning.datamodules.images.copies import Sketches, sketch
+from pstl_lightning.datamodules.images.pixels import Ranges, depth, extremes, holds, remove_alpha, to_uint8, usual_range
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.preprocessing import Preprocessing
 
+log = logging.getLogger(__name__)
+
 Indices = NDArray[np.int64]
+CHUNK_VALUES = 2**22
 
 
 class Pictures(Protocol):
@@ -24,21 +33,36 @@ class Pictures(Protocol):
     def digests(self) -> Indices:
         """A number per image that depends on its pixels alone."""
 
+    @property
+    def sketches(self) -> Sketches:
+        """What each image's resized or recompressed copies share with it."""
+
+    @property
+    def extremes(self) -> Ranges:
+        """The lowest and highest pixel values of each depth."""
+
+    def within(self, ranges: Ranges) -> "Pictures":
+        """Return the same pictures, read with these values as black and white."""
+
     def name(self, index: int) -> str:
         """Return what ``predict`` calls this image."""
 
     def read(self, indices: Indices, preprocessing: Preprocessing) -> Tensor:
-        """Return uint8 images at the network's size: (images, 1 or 3 channels, size, size)."""
+        """Return uint8 images at the network's size: (images, 1 or 3 channels, height, width)."""
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Pictures with labels that index ``classes``; ``origin`` names them in messages."""
+    """Pictures with labels that index ``classes``; ``origin`` names them in messages.
+
+    ``groups`` names each picture's patient or object, if the user said which belong together.
+    """
 
     origin: str
     pictures: Pictures
     labels: Indices
     classes: tuple[str, ...]
+    groups: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -49,17 +73,42 @@ class ImageSet:
 
 
 class ArrayPictures:
-    """A uint8 array of shape (images, height, width, 1 or 3 channels), kept at its own size."""
+    """An array of shape (images, height, width, 1 to 4 channels), kept at its own size and depth.
 
-    def __init__(self, pixels: NDArray[np.uint8], origin: str) -> None:
+    It is hashed in the range of ``like`` if that holds its values, so that a repeat is found in both.
+    """
+
+    def __init__(self, pixels: NDArray[Any], origin: str, like: "ArrayPictures | None" = None) -> None:
         self.pixels, self.origin = pixels, origin
-        self.digests = np.array([digest(image) for image in pixels], dtype=np.int64)
+        kind, values = depth(pixels), extremes(pixels)
+        self.extremes: Ranges = {kind: values}
+        self.levels = usual_range(kind, values) or (values[0], values[1] + 1e-6)
+        if like and pixels.dtype != bool and kind in like.extremes and holds(like.levels, kind, values):
+            self.levels = like.levels
+        self.digests = np.array([digest(image) for chunk in self._chunks() for image in chunk], dtype=np.int64)
+
+    @cached_property
+    def sketches(self) -> Sketches:
+        return np.concatenate([sketch(chunk) for chunk in self._chunks()])
+
+    def within(self, ranges: Ranges) -> "ArrayPictures":
+        other = copy.copy(self)
+        other.levels = ranges[depth(self.pixels)]
+        return self if other.levels == self.levels or self.pixels.dtype == bool else other
 
     def name(self, index: int) -> str:
         return f"{self.origin}[{index}]"
 
     def read(self, indices: Indices, preprocessing: Preprocessing) -> Tensor:
-        return preprocessing.fit(torch.from_numpy(self.pixels[indices]).permute(0, 3, 1, 2))
+        return preprocessing.fit(torch.from_numpy(self._opaque(self.pixels[indices])).permute(0, 3, 1, 2))
+
+    def _chunks(self) -> Iterator[NDArray[np.uint8]]:
+        step = CHUNK_VALUES // self.pixels[0].size + 1
+        return (self._opaque(self.pixels[at : at + step]) for at in range(0, len(self.pixels), step))
+
+    def _opaque(self, pixels: NDArray[Any]) -> NDArray[np.uint8]:
+        images = to_uint8(pixels, *self.levels)
+        return np.stack([remove_alpha(image) for image in images]) if images.shape[3] in (2, 4) else images
 
 
 def digest(image: NDArray[Any]) -> int:
@@ -75,5 +124,8 @@ def share_classes(train: ImageSet, test: ImageSet) -> tuple[ImageSet, ImageSet]:
     if min(places) >= len(train.classes):
         ours, theirs = (f"{each.origin} ({shorten(', '.join(each.classes), 50)})" for each in (train, test))
         raise InputError(f"{theirs} shares no class with {ours}. Give the classes the same names in both.")
+    if list(test.classes) != classes:
+        rows = [at if at < len(train.classes) else None for at in places]
+        log.info(f"{test.origin}, against {train.origin}: {describe_matches(test.classes, classes, rows)}.")
     labels = np.array(places, dtype=np.int64)[test.labels]
     return replace(train, classes=tuple(classes)), replace(test, labels=labels, classes=tuple(classes))

@@ -1,13 +1,18 @@
 """Seeded, stratified splits in which no picture has two roles."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from pstl_lightning.datamodules.images.groups import keep_together
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices
 from pstl_lightning.datamodules.split_sizes import SplitSizes
 from pstl_lightning.errors import InputError
 from pstl_lightning.seeding import derive_seed
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.2
 
@@ -29,8 +34,11 @@ class SplitPlan(SplitSizes):
         if not (0 < self.val_split < 1 or (self.val_split >= 1 and float(self.val_split).is_integer())):
             raise InputError(f"val_split: give a share between 0 and 1 or a count, not {self.val_split}.")
 
-    def draw(self, pool: ImageSet, test: ImageSet | None, usable: Indices, seed: int) -> Split:
-        """Split the ``usable`` images of ``pool``. With no ``test`` set, the rest is held out."""
+    def draw(self, pool: ImageSet, test: ImageSet | None, usable: Indices, seed: int, groups: Indices, barred: NDArray[np.bool_]) -> Split:
+        """Split the ``usable`` images of ``pool``. With no ``test`` set, the rest is held out.
+
+        Images with one number in ``groups`` share a role, and ``barred`` ones are not learnt from.
+        """
         generator = np.random.default_rng(derive_seed(seed, "split"))
         ordered = stratified_order(usable, pool.labels, generator)
         classes = len(np.unique(pool.labels[usable]))
@@ -38,7 +46,16 @@ class SplitPlan(SplitSizes):
         labelled = stratified_order(ordered[:count], pool.labels, generator)
         val_count = self._val_count(count, classes)
 
-        held_out = np.sort(ordered[count:]) if test is None else np.arange(len(test))
+        # Training keeps a shuffled order, so that any run of it is a fair sample.
+        rest, none = ordered[count:], ordered[:0]
+        drawn = (labelled[:-val_count], labelled[-val_count:], np.sort(rest) if test is None else none)
+        train, val, held_out = keep_together(drawn, none if test is None else rest, pool, groups, barred)
+        if moved := len(np.setdiff1d(drawn[0], train)) + len(np.setdiff1d(drawn[1], val)):
+            log.info(
+                f"{pool.origin}: {moved} images were left out or changed roles, to keep copies and groups on "
+                f"one side of the split. {len(train)} train and {len(val)} validate."
+            )
+        held_out = held_out if test is None else np.arange(len(test))
         tested = pool if test is None else test
         if self.test_size is not None and self.test_size > len(held_out):
             raise InputError(
@@ -48,8 +65,7 @@ class SplitPlan(SplitSizes):
         # A generator of its own keeps the test images the same at every train_size.
         generator = np.random.default_rng(derive_seed(seed, "test"))
         chosen = stratified_order(held_out, tested.labels, generator)[-self.test_count(len(held_out)) :]
-        # Training keeps a shuffled order, so that any run of it is a fair sample.
-        return Split(labelled[:-val_count], np.sort(labelled[-val_count:]), np.sort(chosen), held_out)
+        return Split(train, np.sort(val), np.sort(chosen), np.sort(held_out))
 
     def _train_count(self, pool: ImageSet, usable: int, classes: int, hold_out: bool) -> int:
         has = f"{pool.origin} has {usable} usable images"

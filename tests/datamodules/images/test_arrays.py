@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from pstl_lightning.datamodules import ArrayDataModule
 from pstl_lightning.datamodules.images import arrays as array_files
 from pstl_lightning.errors import InputError
+from pstl_lightning.networks.preprocessing import Preprocessing
 from tests.image_samples import save_arrays, stripes
 
 IMAGES, LABELS = stripes((6, 6, 6))
@@ -13,7 +16,11 @@ NAMES = np.array(["ant", "bee", "cat"])
 def read(folder, **changes):
     arrays = {"images": IMAGES, "labels": LABELS, "classes": NAMES, **changes}
     np.savez(folder / "data.npz", **{key: value for key, value in arrays.items() if value is not None})
-    return ArrayDataModule(folder / "data.npz").read()[0]
+    return ArrayDataModule(folder / "data.npz").train_dataloader().dataset.images
+
+
+def pixels(images):
+    return images.pictures.read(np.arange(len(images)), Preprocessing(8, 8)).permute(0, 2, 3, 1).numpy()
 
 
 FORMS = {
@@ -31,13 +38,13 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_the_images_gives_the_same_pixels(tmp_path, form):
-    assert np.array_equal(read(tmp_path, images=FORMS[form]).pictures.pixels, IMAGES)
+    assert np.array_equal(pixels(read(tmp_path, images=FORMS[form])), IMAGES)
 
 
 @pytest.mark.parametrize("kind", [bool, np.uint8])
 def test_binary_images_are_black_and_white(tmp_path, kind):
     bright = IMAGES[..., 0] > 50
-    assert np.array_equal(read(tmp_path, images=bright.astype(kind)).pictures.pixels[..., 0], bright * 255)
+    assert np.array_equal(pixels(read(tmp_path, images=bright.astype(kind)))[..., 0], bright * 255)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +101,12 @@ def test_missing_cut_off_and_oversized_files_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(array_files, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit"):
         ArrayDataModule(save_arrays(path)).setup("fit")
+
+
+def test_running_out_of_memory_is_not_called_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr(np.lib.format, "read_array", Mock(side_effect=MemoryError))
+    with pytest.raises(InputError, match=r"not enough memory for .*data\.npz"):
+        read(tmp_path)
 
 
 def test_a_test_file_must_differ_from_the_training_file_and_share_its_classes(tmp_path):

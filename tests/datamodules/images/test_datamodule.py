@@ -9,7 +9,6 @@ from pytorch_lightning import seed_everything
 from torch.utils.data import DataLoader
 
 from pstl_lightning.datamodules import ArrayDataModule, FontDigitsDataModule, HandwrittenDigitsDataModule
-from pstl_lightning.datamodules.class_names import match_classes
 from pstl_lightning.datamodules.images.augmentation import DRAWS, Augmentation
 from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
 from pstl_lightning.datamodules.images.splits import SplitPlan
@@ -44,7 +43,8 @@ def test_any_classes_split_without_overlap_and_each_is_trained_on(counts, seed, 
     images, labels = stripes([*counts, 5])
     pool = ImageSet("pool", ArrayPictures(images, "pool"), labels, tuple(map(str, range(len(counts) + 1))))
     size = draw.draw(st.integers(len(counts) + 2, len(labels) - 1))
-    split = SplitPlan("limited", size, None, 0.1).draw(pool, None, np.arange(len(labels)), seed)
+    every = np.arange(len(labels))
+    split = SplitPlan("limited", size, None, 0.1).draw(pool, None, every, seed, every, every < 0)
     assert sorted([*split.train, *split.val, *split.full_test]) == list(range(len(labels)))
     assert len(split.train) + len(split.val) == size
     assert len(split.val) and len(split.test) and set(split.test) <= set(split.full_test)
@@ -95,6 +95,7 @@ def test_a_source_never_trains_on_what_its_target_holds_out(tmp_path):
         ({"split": "most"}, "limited or enough"),
         ({"batch_size": 0}, "batch_size"),
         ({"augment": -1}, "augment"),
+        ({"pixel_range": (1, 0)}, "pixel_range"),
     ],
 )
 def test_impossible_options_are_named(tmp_path, options, message):
@@ -153,14 +154,21 @@ def test_only_flip_mirrors_and_the_paper_keeps_its_colour():
     assert 20 < (flipped[..., 10:] < 1).flatten(1).any(1).sum() < 44
 
 
+def test_an_oblong_image_is_turned_without_being_sheared():
+    disc = ((torch.arange(64.0) - 31.5)[:, None] ** 2 + (torch.arange(64.0) - 31.5) ** 2 < 100).float()[None, None]
+    turn = Augmentation(3, flip=False)
+    draws = torch.eye(1, DRAWS)
+    torch.testing.assert_close(turn(disc[..., 16:48], draws), turn(disc, draws)[..., 16:48], atol=1e-4, rtol=0)
+
+
+def test_the_classes_and_their_counts_are_said(tmp_path, caplog):
+    caplog.set_level("INFO")
+    array_data(tmp_path, (20, 10, 5)).setup("fit")
+    assert "35 images. Classes: ant (20), bee (10), cat (5)." in caplog.text
+
+
 def test_unknown_data_is_not_mirrored_by_default(tmp_path):
     assert not array_data(tmp_path).augmentation.flip
-
-
-def test_classes_match_across_case_and_aliases_but_exact_names_first():
-    known = ["airplane", "automobile", "sea_lion", "7", "Cat", "cat", "1"]
-    wanted = ["Car", "Sea Lion", "7 - seven", "Cat", "cat", "monkey", "01", "-1"]
-    assert match_classes(wanted, known) == [1, 2, 3, 4, 5, None, 6, None]
 
 
 def test_test_labels_follow_the_names_of_the_training_file(tmp_path):

@@ -1,4 +1,5 @@
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -92,17 +93,65 @@ def test_an_unreadable_image_is_named_by_setup(tmp_path, monkeypatch, name):
         ImageFolderDataModule(tmp_path).setup("fit")
 
 
-@pytest.mark.parametrize("held_out", ["test", "Val"])
-def test_split_folders_are_not_taken_for_classes(tmp_path, held_out):
-    save_folders(tmp_path / "train")
+@pytest.mark.parametrize("name", ["film.gif", "stack.tiff", "film.webp", "film.png"])
+def test_several_frames_are_refused_unless_the_first_is_asked_for(tmp_path, name):
+    PICTURE.save(tmp_path / name, save_all=True, append_images=[PICTURE.rotate(90)], lossless=True)
+    with pytest.raises(InputError, match=f"{name} has 2 frames.*first_frame"):
+        ImageFolderDataModule(predict_dir=tmp_path).setup("predict")
+    images, _ = next(iter(ImageFolderDataModule(predict_dir=tmp_path, first_frame=True).predict_dataloader()))
+    assert np.array_equal((255 * images[0, 0]).round(), GREY)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("MPO", 32), ("TIFF", 8)])
+def test_a_depth_map_or_preview_is_no_second_frame(tmp_path, kind, size):
+    PICTURE.save(tmp_path / "photo", kind, save_all=True, append_images=[Image.new("L", (size, size))])
+    assert np.abs(read(tmp_path / "photo")[0].astype(int) - GREY[..., None]).max() <= 3
+
+
+def test_running_out_of_memory_is_not_called_damage(tmp_path, monkeypatch):
+    PICTURE.save(tmp_path / "a.png")
+    monkeypatch.setattr(Image.Image, "convert", Mock(side_effect=MemoryError))
+    with pytest.raises(InputError, match=r"not enough memory for the image .*a\.png"):
+        read(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [
+        ("train", "test"),
+        ("train", "Val"),
+        ("training_set", "test_set"),
+        ("TrainData", "Hold-out test"),
+        ("trainset", "dev"),
+        ("train2017", "val2017"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
+)
+def test_split_folders_are_not_taken_for_classes(tmp_path, train, held_out):
+    save_folders(tmp_path / train)
     save_folders(tmp_path / held_out, (3,), ("Bee",), seed=1)
     data = ImageFolderDataModule(tmp_path)
     assert data.classes == ["ant", "bee"]
     assert next(iter(data.full_test_dataloader()))[1].tolist() == [1, 1, 1]
 
 
-def test_a_class_may_be_called_train(tmp_path):
-    assert ImageFolderDataModule(save_folders(tmp_path, classes=("bus", "train"))).classes == ["bus", "train"]
+@pytest.mark.parametrize("classes", [["bus", "train"], ["cup", "freight_train", "test_tube"]])
+def test_a_class_may_be_called_train(tmp_path, classes):
+    assert ImageFolderDataModule(save_folders(tmp_path, (4,) * len(classes), classes)).classes == classes
+
+
+@pytest.mark.parametrize("outer", [["apprentissage", "essai"], ["train_a", "train_b"]])
+def test_folders_that_could_be_splits_are_classes_only_when_told(tmp_path, outer):
+    for seed, name in enumerate(outer):
+        save_folders(tmp_path / name, seed=seed)
+    with pytest.raises(InputError, match=f"{', '.join(outer)}.*data_dir and test_dir.*class_folders"):
+        ImageFolderDataModule(tmp_path).setup("fit")
+    assert ImageFolderDataModule(tmp_path, class_folders=True).classes == outer
+
+
+def test_split_folders_without_labels_are_not_learnt_as_classes(tmp_path):
+    with pytest.raises(InputError, match=r"no class folders.*no table"):
+        ImageFolderDataModule(save_folders(tmp_path, classes=("train_images", "test_images"))).setup("fit")
 
 
 def test_a_test_picture_saved_again_in_training_is_not_trained_on(tmp_path):

@@ -18,7 +18,7 @@ from tests.image_samples import save_arrays, save_folders, stripes
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 BRIEF = ["--trainer.max_epochs=1", "--stages.source.max_epochs=1", "--model.learning_rate=1e-3"]
-CLASSES = ("ant", "bee", "=cat")
+CLASSES = ("ant", "-1", "=cat")
 
 
 def run(command, config, *args):
@@ -125,16 +125,16 @@ def test_predict_writes_file_class_and_probability(fitted, tmp_path):
     assert header == ["file", "class", "probability"]
     assert [(Path(file).parent.name, name) for file, name, _ in rows] == [
         ("a", "ant"),
-        ("b", "bee"),
+        ("b", "-1"),
         ("c", "'=cat"),
     ]
     assert all(0.5 < float(probability) <= 1 for *_, probability in rows)
 
 
 def test_testing_on_fewer_classes_does_not_remove_the_others_outputs(fitted, tmp_path, capsys):
-    # What is called bee here looks like a cat, and only a head without cats could call it bee.
-    save_folders(tmp_path / "train", (9, 0, 9), ("ant", "", "bee"), seed=1)
-    save_folders(tmp_path / "test", (1, 0, 3), ("ant", "", "bee"), seed=2)
+    # What is called -1 here looks like a cat, and only a head without cats could call it -1.
+    save_folders(tmp_path / "train", (9, 0, 9), ("ant", "", "-1"), seed=1)
+    save_folders(tmp_path / "test", (1, 0, 3), ("ant", "", "-1"), seed=2)
     run("test", fitted / "task.yaml", "--ckpt_path", fitted / "out/model.ckpt", f"--data.data_dir={tmp_path}")
     scores = json.loads(capsys.readouterr().out)
     assert scores["test_full"] == 0.25

@@ -114,6 +114,29 @@ def test_a_checkpoint_is_rebuilt_without_a_download(tmp_path, hub):
     assert (len(hub[1]), fresh.preprocessing.size) == (1, 32)
 
 
+def test_an_oblong_bordered_config_trains_and_older_weights_keep_their_squares(tmp_path, monkeypatch):
+    config = timm.models.PretrainedCfg(input_size=(3, 48, 32), crop_mode="border", crop_pct=1.0)
+    monkeypatch.setattr(TimmBackbone, "_config", lambda self: config)
+    module, data = ImageClassifier("timm/test_resnet", pretrained=False), array_data(tmp_path)
+    quiet_trainer(max_epochs=2).fit(module, data)
+    assert next(iter(data.val_dataloader()))[0].shape[1:] == (3, 48, 32)
+
+    later, saved = ImageClassifier("timm/test_resnet"), {}
+    module.on_save_checkpoint(saved)
+    later.on_load_checkpoint(saved)
+    assert later.preprocessing == module.preprocessing
+    del saved["image_network"]["preprocessing"]
+    later.on_load_checkpoint(saved)
+    assert (later.preprocessing.shape, later.preprocessing.pad) == ((32, 32), False)
+
+
+def test_matches_with_imagenet_are_said_and_an_airplane_is_no_tool(hub, caplog):
+    caplog.set_level("INFO")
+    module = ImageClassifier("timm/test_resnet", classes=["airplane", "Goldfish"])
+    assert "matched Goldfish = goldfish; no match for airplane" in caplog.text
+    assert not torch.equal(module.network.fc.weight[0], hub[0].fc.weight[726])
+
+
 def test_an_unreachable_hub_names_the_remedy(monkeypatch):
     def refuse(self):
         raise ConnectionError("no route")
