@@ -1,14 +1,25 @@
-"""Where data lies, and how every output file is written."""
+"""Where data lies, how its bytes become text, and how every output file is written."""
 
 import csv
+import gzip
+import io
+import math
 import os
+import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
+from charset_normalizer import from_bytes
 from platformdirs import user_cache_path
 
 from pstl_lightning.errors import InputError
+
+_ENCODINGS = ["utf_16", "utf_8", "cp1252"]
+_SAMPLE_BYTES = 1 << 22
+_SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def data_root() -> Path:
@@ -24,6 +35,34 @@ def find_data(path: str | Path, option: str) -> Path:
             return place
     where = "" if given.is_absolute() else f", here or under {data_root()}"
     raise InputError(f"{option}: {path} does not exist{where}. Correct the path or set PSTL_DATA.")
+
+
+@contextmanager
+def open_text(path: Path, file: str | None = None) -> Iterator[TextIO]:
+    """Open UTF-8, UTF-16 or Windows-1252 text, gzipped or not. ``file`` names it in errors.
+
+    Every line ends in a line feed. Example: ``with open_text(Path("survey.csv")) as text: text.read()``.
+    """
+    file = file or str(path)
+    try:
+        with path.open("rb") as raw:
+            stream: io.BufferedIOBase = (
+                gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            )
+            sample = stream.read(_SAMPLE_BYTES)
+            while sample[-1:] > b"\x7f" and (more := stream.read(2)):  # End on a whole character.
+                sample += more
+            # With no threshold, the library gives each encoding that fits the bytes, however they read.
+            fits = from_bytes(sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+            if not fits:
+                raise InputError(f"{file} is not a text file. Save it as UTF-8 text, gzipped or not.")
+            stream.seek(0)
+            encoding = min((fit.encoding for fit in fits), key=_ENCODINGS.index).replace("utf_8", "utf_8_sig")
+            yield io.TextIOWrapper(stream, encoding, errors="backslashreplace")  # type: ignore[type-var]
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{file} is a truncated or damaged gzip file. Copy it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}. Correct the path.") from error
 
 
 @contextmanager
@@ -59,5 +98,5 @@ def write_csv(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
 
 def _as_text(cell: object) -> object:
     if isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")):
-        return f"'{cell}"
+        return cell if _SIGNED_NUMBER.fullmatch(cell) else f"'{cell}"
     return cell

@@ -1,30 +1,20 @@
 """What the netlist readers share: a file's text, its lines and its numbers."""
 
-import codecs
-import gzip
 import math
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.files import open_text
 
 
 def read_text(path: Path) -> str:
     """Return the text of a file, gzipped or not, with every kind of line end as a line feed."""
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a truncated or damaged gzip file. Copy it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Correct the path.") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="backslashreplace")
+    with open_text(path) as stream:
+        text = stream.read()
     if "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as UTF-8 text, gzipped or not.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def rows(path: Path, text: str) -> Iterator[tuple[str, list[str]]]:
