@@ -16,7 +16,9 @@ def enough_memory(subject: object) -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
         # torch and Pillow say it only in words.
-        if isinstance(error, MemoryError) or re.search(r"(?i)allocate memory|(out of|enough) memory|bad_alloc", str(error)):
+        if isinstance(error, MemoryError) or re.search(
+            r"(?i)allocate memory|(out of|enough) memory|bad_alloc", str(error)
+        ):
             raise InputError(
                 f"There is not enough memory for {subject}. Close other programs, or use a larger machine."
             ) from error

@@ -45,7 +45,9 @@ def describe_matches(wanted: Sequence[str], known: Sequence[str], rows: Sequence
     matched = [ours if ours == theirs else f"{ours} = {theirs}" for ours, theirs in pairs]
     unmatched = [name for name, row in zip(wanted, rows, strict=True) if row is None]
     # Other spellings come first, so that a long list does not hide them.
-    return f"matched {listed(sorted(matched, key=lambda it: ' = ' not in it))}; no match for {listed(unmatched)}"
+    return (
+        f"matched {listed(sorted(matched, key=lambda it: ' = ' not in it))}; no match for {listed(unmatched)}"
+    )
 
 
 def listed(names: Iterable[str]) -> str:

@@ -1,10 +1,10 @@
 """Take weights from a file: match their names, whatever wrapped them when saved, and check their values."""
 
 import logging
-import os.path
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from itertools import takewhile
 from typing import TypeVar
 
 import torch
@@ -38,8 +38,8 @@ def match_names(weights: Mapping[str, Value], own: Collection[str]) -> dict[str,
     given, wanted = ({_plain(name): name for name in names} for names in (weights, own))
     if (len(given), len(wanted)) != (len(weights), len(own)):
         return dict(weights)
-    ours = os.path.commonprefix(list(wanted)).rpartition(".")[0]
-    ours += "." * bool(ours)
+    levels = zip(*(name.split(".")[:-1] for name in wanted), strict=False)
+    ours = "".join(f"{level[0]}." for level in takewhile(lambda level: len(set(level)) == 1, levels))
     theirs = _prefix(given, {name.removeprefix(ours) for name in wanted}, ours)
     matched, beside = {}, []
     for plain, name in given.items():
@@ -62,7 +62,10 @@ def non_finite(module: nn.Module) -> list[str]:
     return [
         name
         for name, it in module.state_dict(keep_vars=True).items()
-        if isinstance(it, Tensor) and not nn.parameter.is_lazy(it) and it.is_floating_point() and it.layout == torch.strided
+        if isinstance(it, Tensor)
+        and not nn.parameter.is_lazy(it)
+        and it.is_floating_point()
+        and it.layout == torch.strided
         and not (it.isfinite() if name in learnt or "running_" in name else it < torch.inf).all()
     ]
 

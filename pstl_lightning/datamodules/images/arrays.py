@@ -24,7 +24,7 @@ class ArrayDataModule(ImageDataModule):
         train: File of training images. A relative path may also lie under ``PSTL_DATA``.
         test: File of test images. Without it, the images that training leaves over are held out.
         predict: File of images for ``predict``; it needs no labels. Default: the held-out images.
-        group: Key of an array that names each image's patient or object. A group stays on one side of a split.
+        group: Key of an array with each image's patient or object. A group stays on one side of a split.
     """
 
     def __init__(
@@ -52,7 +52,9 @@ class ArrayDataModule(ImageDataModule):
         return ImageSet.unlabelled(str(path), _pictures(path, _open(path)["images"]))
 
 
-def read_npz_pair(train: Path, test: Path | None, group: str | None = None) -> tuple[ImageSet, ImageSet | None]:
+def read_npz_pair(
+    train: Path, test: Path | None, group: str | None = None
+) -> tuple[ImageSet, ImageSet | None]:
     """Read both files. If only one names its classes, the names hold for the other too."""
     files = [(path, _open(path, group)) for path in (train, test) if path is not None]
     names = next((arrays["classes"] for _, arrays in files if "classes" in arrays), None)

@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 from pstl_lightning.datamodules.class_names import listed, merge_classes
 from pstl_lightning.datamodules.images.decoding import printable
-from pstl_lightning.datamodules.images.listing import Listing, entries, images_in, images_under, role_of
+from pstl_lightning.datamodules.images.listing import (
+    Listing,
+    entries,
+    files_under,
+    images_in,
+    images_under,
+    is_image,
+    note_skipped,
+    role_of,
+)
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -58,6 +67,7 @@ def list_classes(roots: Sequence[Path], skip: Path | None = None) -> Listing:
         for label, images in zip(places, map(images_under, folders), strict=True):
             found.paths.extend(images)
             found.labels.extend([label] * len(images))
+        note_skipped(root)
         if found.paths and (loose := len(images_in(root))):
             log.warning(f"{root}: ignoring {loose} image(s) that lie in no class folder.")
     if not found.paths:
@@ -70,7 +80,7 @@ def list_classes(roots: Sequence[Path], skip: Path | None = None) -> Listing:
 
 def _with_images(root: Path, skip: Path | None = None) -> list[Path]:
     folders = (folder for folder in entries(root)[0] if not (skip and folder.samefile(skip)))
-    return [folder for folder in folders if images_under(folder)]
+    return [folder for folder in folders if any(map(is_image, files_under(folder)))]
 
 
 def _one(root: Path, roles: dict[Path, str], role: str) -> Path | None:

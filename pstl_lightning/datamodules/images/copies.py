@@ -24,7 +24,7 @@ SKETCH = np.dtype(
         ("size", "i4", 2),
     ]
 )
-TOLERANCES = {64: 0.1, 128: 0.05}
+TOLERANCES = {16: 0.15, 32: 0.1, 64: 0.1, 128: 0.05}
 """The share of their contrast by which copies differ, from the shorter side's pixels."""
 FAINT, LIMIT = 10.0, 0.5
 """Rounding does not shrink with contrast, so less of it counts as so many grey levels, up to that share."""
@@ -49,7 +49,7 @@ def sketch(images: NDArray[np.uint8]) -> Sketches:
     sketches["grain"] = (diagonal * LUMA).sum(-1).round().clip(-16, 16)  # So that no edge outweighs it.
     if max(images.shape[1:3]) > 512:
         small = (Image.fromarray(it.squeeze()).resize((256, 256), Image.Resampling.BILINEAR) for it in images)
-        images = np.stack([np.atleast_3d(image) for image in small])
+        images = np.stack([np.atleast_3d(np.asarray(image)) for image in small])
     planes = _cosines(images.shape[1]) @ np.moveaxis(images, 3, 1) @ _cosines(images.shape[2]).T
     planes = np.broadcast_to(planes, (len(images), 3, FREQUENCIES, FREQUENCIES))
     sketches["shape"] = np.einsum("c,ncij->nij", LUMA, planes)
@@ -69,7 +69,7 @@ def find_copies(sketches: Sketches, most: NDArray[np.int64]) -> NDArray[np.int64
     tree = KDTree(keys)
 
     def neighbours(rows: NDArray[np.int64], count: int, slack: float) -> tuple[NDArray[np.int64], ...]:
-        """Return the nearest pictures by rising difference: (rows, count) indices, differences and verdicts."""
+        """Return the (rows, count) indices, differences and verdicts of the nearest pictures, in order."""
         found = tree.query(keys[rows], count + 1, eps=slack, distance_upper_bound=3 * LIMIT)[1]
         row, column = np.nonzero((found < len(keys)) & (found != rows[:, None]))
         differences, alike = np.full(found.shape, np.inf), np.zeros(found.shape, bool)
@@ -88,7 +88,7 @@ def find_copies(sketches: Sketches, most: NDArray[np.int64]) -> NDArray[np.int64
         before_gap &= np.arange(NEIGHBOURS - 1) < most[rows, None]
         row, column = np.nonzero(alike[:, :-1] & (before_gap[:, ::-1].cumsum(1)[:, ::-1] > 0))
         pairs.append(np.stack([rows[row], found[row, column]], 1))
-    return patterned[np.concatenate(pairs)]
+    return np.take(patterned, np.concatenate(pairs))
 
 
 def _compare(ours: Sketches, theirs: Sketches) -> tuple[Floats, NDArray[np.bool_]]:
@@ -97,7 +97,9 @@ def _compare(ours: Sketches, theirs: Sketches) -> tuple[Floats, NDArray[np.bool_
     smaller = np.minimum(ours["size"], theirs["size"])
     # Resampling spoils the upper half of the smaller picture's frequencies.
     steps = np.arange(FREQUENCIES, dtype=np.float32)
-    rows, columns = (steps < np.where(resized, np.maximum(side / 2, 4), np.inf)[:, None] for side in smaller.T)
+    rows, columns = (
+        steps < np.where(resized, np.maximum(side / 2, 4), np.inf)[:, None] for side in smaller.T
+    )
     kept = rows[:, :, None] & columns[:, None, :]
     mean, difference = (ours["shape"] + theirs["shape"]) / 2, (ours["shape"] - theirs["shape"]) * kept
 
@@ -105,7 +107,7 @@ def _compare(ours: Sketches, theirs: Sketches) -> tuple[Floats, NDArray[np.bool_
         """Take from the difference the multiple of ``change``, up to ``most``, that fits it best."""
         change = change * kept
         multiple = _dot(difference, change) / (_dot(change, change) + 1e-12)
-        return difference - multiple.clip(-most, most)[:, None, None] * change
+        return np.asarray(difference - multiple.clip(-most, most)[:, None, None] * change)
 
     # To first order, resampling blurs by about a pixel, and shifts by up to half of one.
     difference = discount(mean * np.add.outer(steps**2, steps**2), 10 / smaller.min(1) ** 2)
@@ -117,13 +119,17 @@ def _compare(ours: Sketches, theirs: Sketches) -> tuple[Floats, NDArray[np.bool_
     tolerance = np.interp(smaller.min(1), list(TOLERANCES), list(TOLERANCES.values()))
     close = share < np.minimum(tolerance * np.maximum(1, FAINT / contrast), LIMIT)
     close &= tint < COLOUR_NOISE + tolerance * contrast
-    return share, close & (resized | ~_taken_apart(*(it["grain"].astype(np.float32) for it in (ours, theirs))))
+    return share, close & (
+        resized | ~_taken_apart(*(it["grain"].astype(np.float32) for it in (ours, theirs)))
+    )
 
 
 def _taken_apart(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:
     """Tell two exposures of one scene, each with noise of its own. A copy keeps the noise, or loses it."""
     weaker, stronger = np.sort([_dot(ours, ours), _dot(theirs, theirs)], axis=0)
-    return np.asarray((weaker > (4 * GRAIN) ** 2) & (weaker > 0.6 * stronger) & (_dot(ours, theirs) < 0.3 * weaker))
+    return np.asarray(
+        (weaker > (4 * GRAIN) ** 2) & (weaker > 0.6 * stronger) & (_dot(ours, theirs) < 0.3 * weaker)
+    )
 
 
 def _dot(ours: Floats, theirs: Floats) -> Floats:

@@ -15,7 +15,18 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
 from pstl_lightning.datamodules.images.copies import Sketches, sketch
-from pstl_lightning.datamodules.images.pixels import BYTES, FULL_RANGES, Levels, Ranges, depth, extremes, remove_alpha, to_uint8, usual_range, widest
+from pstl_lightning.datamodules.images.pixels import (
+    BYTES,
+    FULL_RANGES,
+    Levels,
+    Ranges,
+    depth,
+    extremes,
+    remove_alpha,
+    to_uint8,
+    usual_range,
+    widest,
+)
 from pstl_lightning.datamodules.images.sets import Indices, digest
 from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.networks.preprocessing import Preprocessing
@@ -43,7 +54,9 @@ class FilePictures:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS applies instead.
             with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-                digests, sketches, found = zip(*pool.map(lambda path: _scan(path, first_frame), self.paths), strict=True)
+                digests, sketches, found = zip(
+                    *pool.map(lambda path: _scan(path, first_frame), self.paths), strict=True
+                )
         self.digests, self.sketches = np.array(digests, dtype=np.int64), np.concatenate(sketches)
         self.extremes = widest(found)
         self._ranges: Ranges = {kind: usual_range(kind, it) or it for kind, it in self.extremes.items()}

@@ -13,8 +13,14 @@ from pstl_lightning.datamodules.images.class_folders import AS_CLASSES, Folders,
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.dataset import Sample
 from pstl_lightning.datamodules.images.decoding import FilePictures
-from pstl_lightning.datamodules.images.label_tables import Entry, ImageIndex, LabelReader, find_tables, list_entries
-from pstl_lightning.datamodules.images.listing import Listing, images_under
+from pstl_lightning.datamodules.images.label_tables import (
+    Entry,
+    ImageIndex,
+    LabelReader,
+    find_tables,
+    list_entries,
+)
+from pstl_lightning.datamodules.images.listing import Listing, images_under, note_skipped
 from pstl_lightning.datamodules.images.sets import ImageSet
 from pstl_lightning.datamodules.tables import Layout
 from pstl_lightning.errors import InputError
@@ -73,7 +79,11 @@ class ImageFolderDataModule(ImageDataModule):
     def read(self) -> tuple[ImageSet, ImageSet | None]:
         if self._folders.train:
             train, test = list_classes(self._folders.train, skip=self._test_dir), None
-            if not self.class_folders and self._tables and (table := self._reader.contradicts(self._tables, train)):
+            if (
+                not self.class_folders
+                and self._tables
+                and (table := self._reader.contradicts(self._tables, train))
+            ):
                 raise InputError(
                     f"{table} labels the images otherwise than the folders in {train.origin} do. To use it, "
                     f"give it as labels. {AS_CLASSES}"
@@ -89,9 +99,14 @@ class ImageFolderDataModule(ImageDataModule):
     def read_unlabelled(self) -> ImageSet | None:
         if self.predict_dir is not None:
             folder = find_data(self.predict_dir, "predict_dir")
-            paths = images_under(folder) if folder.is_dir() else [folder]
+            paths = [folder]
+            if folder.is_dir():
+                paths = images_under(folder)
+                note_skipped(folder)
             if not paths:
-                raise InputError(f"predict_dir: {folder} holds no images. Give a folder of PNG or JPEG files.")
+                raise InputError(
+                    f"predict_dir: {folder} holds no images. Give a folder of PNG or JPEG files."
+                )
         elif self.data_dir is None:
             return None
         else:
@@ -131,18 +146,22 @@ class ImageFolderDataModule(ImageDataModule):
         if self.labels is None:
             return find_tables(self._root)
         beside = self._root / self.labels
-        return [beside if beside.exists() and not Path(self.labels).exists() else find_data(self.labels, "labels")]
+        return [
+            beside if beside.exists() and not Path(self.labels).exists() else find_data(self.labels, "labels")
+        ]
 
     @cached_property
     def _reader(self) -> LabelReader:
-        return LabelReader(ImageIndex(self._root), self.file_column, self.label_column, self.group, self.layout)
+        return LabelReader(
+            ImageIndex(self._root), self.file_column, self.label_column, self.group, self.layout
+        )
 
     @cached_property
     def _entries(self) -> dict[Path, Entry]:
         if not self._tables:
             raise InputError(
-                f"{self._root} has no class folders for two classes or more, and no table of labels. Put each "
-                f"image in a folder named for its class, such as {self._root / 'cat' / '1.jpg'}, or give "
+                f"{self._root} has no class folders for two classes or more, and no table of labels. Put "
+                f"each image in a folder named for its class, such as {self._root / 'cat' / '1.jpg'}, or give "
                 "labels. Unlabelled images go in predict_dir."
             )
         return self._reader.read(self._tables)

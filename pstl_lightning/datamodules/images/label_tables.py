@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +20,9 @@ log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".csv.gz")
 NO_LABEL = ("", "?", "na", "n/a", "#n/a", "nan", "null", "<na>")
-_LABEL_NAME = re.compile(r"(labels?|class(es)?|category|target|diagnosis|dx|y)([ _-]?(name|id))?", re.IGNORECASE)
+_LABEL_NAME = re.compile(
+    r"(labels?|class(es)?|category|target|diagnosis|dx|y)([ _-]?(name|id))?", re.IGNORECASE
+)
 
 Columns = list[tuple[str, list[str]]]
 
@@ -36,7 +39,12 @@ def find_tables(root: Path) -> list[Path]:
     """Return the tables in ``root`` and in its split folders. A contest's sample submission has no labels."""
     folders = [root, *(folder for folder in entries(root)[0] if role_of(folder.name))]
     tables = [path for folder in folders for path in entries(folder)[1]]
-    return [it for it in tables if it.name.lower().endswith(TABLE_SUFFIXES) and not re.search("(?i)submission|readme|licen[cs]e", it.name)]
+    return [
+        it
+        for it in tables
+        if it.name.lower().endswith(TABLE_SUFFIXES)
+        and not re.search("(?i)submission|readme|licen[cs]e", it.name)
+    ]
 
 
 class ImageIndex:
@@ -52,11 +60,13 @@ class ImageIndex:
                 self._by_key[key].append(path)
 
     def find(self, cell: str, role: str) -> list[Path]:
-        """Return the images that ``cell`` may name. ``1.png`` in a training table lies in a training folder."""
+        """Return the images that ``cell`` may name. Of namesakes, those in the folder of ``role`` win."""
         parts = _parts(_whole(cell))
         tails = (self._by_key.get("/".join(parts[at:])) for at in range(len(parts)))
         found = next(filter(None, tails), [])
-        return found if len(found) < 2 else [it for it in found if (self.role(it) or "train") == role] or found
+        return (
+            found if len(found) < 2 else [it for it in found if (self.role(it) or "train") == role] or found
+        )
 
     def role(self, path: Path) -> str | None:
         """Return the role of the split folder that ``path`` lies in."""
@@ -75,7 +85,7 @@ class LabelReader:
     layout: Layout
 
     def read(self, tables: Sequence[Path]) -> dict[Path, Entry]:
-        """Return the labelled images. Of several tables, one is read for each role, and the others passed by."""
+        """Return the labelled images. Of several tables, one is read for each role."""
         by_role: dict[str, list[tuple[Path, Columns]]] = defaultdict(list)
         refusals = []
         for table in tables:
@@ -87,7 +97,9 @@ class LabelReader:
                     raise
                 refusals.append(error)
         if not by_role["train"]:
-            raise (refusals or [InputError(f"{self.index.root} has no table of training labels. Give labels.")])[0]
+            raise (
+                refusals or [InputError(f"{self.index.root} has no table of training labels. Give labels.")]
+            )[0]
         for refusal in refusals:
             log.warning(f"Passing over a table. {refusal}")
         images: dict[Path, Entry] = {}
@@ -111,7 +123,10 @@ class LabelReader:
                 (_, files), *others = self._columns(table, "train")
                 columns = [cells for name, cells in others if _LABEL_NAME.fullmatch(name)]
                 places = [classes.get(next(iter(self.index.find(cell, "train")), table)) for cell in files]
-                pairs = [{it for it in zip(places, cells, strict=True) if it[0] is not None and it[1]} for cells in columns]
+                pairs = [
+                    {it for it in zip(places, cells, strict=True) if it[0] is not None and it[1]}
+                    for cells in columns
+                ]
                 if pairs and all(len(it) > len(dict(it)) for it in pairs):
                     return table
         return None
@@ -150,35 +165,42 @@ class LabelReader:
             raise InputError(f"{table}: the columns {names} all name images. Give one as file_column.")
         return columns[best[0]]
 
-    def _add(self, images: dict[Path, Entry], table: Path, columns: Columns, role: str, label_column: str | None) -> str:
+    def _add(
+        self, images: dict[Path, Entry], table: Path, columns: Columns, role: str, label_column: str | None
+    ) -> str:
         """Add a table's rows to ``images``, and return the name of its column of labels."""
         (file_name, files), *others = columns
         groups = next((it for it in others if it[0] == self.group), None)
         splits = next((it for it in others if it[0] != label_column and _names_splits(it[1])), None)
         others = [it for it in others if it is not groups and it is not splits]
-        label_name, labels = _column(columns, label_column, "label_column", table) if label_column else _label_column(others, table)
+        label_name, labels = (
+            _column(columns, label_column, "label_column", table)
+            if label_column
+            else _label_column(others, table)
+        )
         log.info(f"{table}: files are in the column {file_name!r}, and labels in {label_name!r}.")
-        for row, (cell, label) in enumerate(zip(files, map(_whole, map(tidy, labels)), strict=True)):
+        for row, (cell, label) in enumerate(zip(files, map(_label, labels), strict=True)):
             if label.casefold() in NO_LABEL:
                 continue
             own = role_of(splits[1][row]) if splits else None
             found = self.index.find(cell, own or role)
             if len(found) != 1:
-                problem = f"could be {found[0]} or {found[1]}" if found else f"is no image under {self.index.root}"
+                problem = (
+                    f"could be {found[0]} or {found[1]}" if found else f"is no image under {self.index.root}"
+                )
                 raise InputError(f"{table}: {cell!r} {problem}. Give its path, or remove its row.")
             own = own or (role if role != "train" else self.index.role(found[0])) or role
             entry = Entry(label, own, groups[1][row] if groups else None)
             if (before := images.setdefault(found[0], entry)).label != label:
-                raise InputError(
-                    f"{table}: {cell!r} is labelled both {before.label!r} and {label!r}. Keep one label for it."
-                )
+                both = f"{before.label!r} and {label!r}"
+                raise InputError(f"{table}: {cell!r} is labelled both {both}. Keep one label for it.")
+        if not images:
+            raise InputError(f"{table} labels no image. Fill in the column {label_name!r}.")
         return label_name
 
 
 def list_entries(images: dict[Path, Entry], origin: Path) -> tuple[Listing, Listing | None]:
     """Return the training and the test images. Those marked ``val`` are the test set if there is no other."""
-    if not images:
-        raise InputError(f"{origin} labels no image. Fill in its column of labels.")
     # "Cat" is "cat", but "A" is not "a".
     spellings = Counter(entry.label for entry in images.values())
     usual = {label.casefold(): label for label, _ in reversed(spellings.most_common())}
@@ -192,7 +214,9 @@ def list_entries(images: dict[Path, Entry], origin: Path) -> tuple[Listing, List
         groups = tuple(group for path in paths if (group := images[path].group) is not None)
         return Listing(origin, paths, labels, list(classes), groups)
 
-    train, test = ([it for it in sorted(images) if (images[it].role == tested) == side] for side in (False, True))
+    train, test = (
+        [it for it in sorted(images) if (images[it].role == tested) == side] for side in (False, True)
+    )
     return listing(train), listing(test) if test else None
 
 
@@ -206,8 +230,9 @@ def _column(columns: Columns, name: str, option: str, table: Path) -> tuple[str,
 
 def _label_column(columns: Columns, table: Path) -> tuple[str, list[str]]:
     filled = [it for it in columns if any(it[1])]
-    named = [it for it in filled if it[0]] or filled
-    likely = [it for it in named if _LABEL_NAME.fullmatch(it[0])] or named
+    likely = (
+        [it for it in columns if _LABEL_NAME.fullmatch(it[0])] or [it for it in filled if it[0]] or filled
+    )
     if len(likely) != 1:
         raise InputError(
             f"{table}: cannot tell which column holds the classes ({listed(it[0] for it in likely)}). "
@@ -223,6 +248,11 @@ def _names_splits(cells: Sequence[str]) -> bool:
 
 def _parts(name: str) -> list[str]:
     return re.split(r"[/\\]+", tidy(name).casefold())
+
+
+def _label(cell: str) -> str:
+    """pandas writes the class 1 as ``1.0`` in a column with blanks."""
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFC", cell).split()))
 
 
 def _whole(text: str) -> str:

@@ -1,12 +1,18 @@
 """List image files, and tell a split's role from the name of its folder or table."""
 
+import logging
 import os
 import re
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pstl_lightning.datamodules.class_names import listed
 from pstl_lightning.datamodules.images.decoding import SUFFIXES
 from pstl_lightning.errors import InputError
+
+log = logging.getLogger(__name__)
 
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 ROLES = {
@@ -30,19 +36,39 @@ def role_of(name: str) -> str | None:
     """Return ``train``, ``test`` or ``val`` for a name such as ``seg_train``, ``TestSet`` or ``val2017``."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     patterns = {role: f"({stems})(set|data|images|imgs)?" for role, stems in ROLES.items()}
-    return next((role for role, it in patterns.items() if any(re.fullmatch(it, word) for word in words)), None)
+    return next(
+        (role for role, it in patterns.items() if any(re.fullmatch(it, word) for word in words)), None
+    )
 
 
-def images_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+def images_under(folder: Path) -> list[Path]:
+    return list(filter(is_image, files_under(folder)))
+
+
+def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     real = folder.resolve()
-    if real in above:  # A link back up the tree.
-        return []
-    deeper = [path for inner in entries(folder)[0] for path in images_under(inner, above | {real})]
-    return images_in(folder) + deeper
+    if real not in above:  # A link may lead back up the tree.
+        folders, files = entries(folder)
+        yield from files
+        for inner in folders:
+            yield from files_under(inner, above | {real})
 
 
 def images_in(folder: Path) -> list[Path]:
-    return [path for path in entries(folder)[1] if path.suffix.lower() in SUFFIXES]
+    return list(filter(is_image, entries(folder)[1]))
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def note_skipped(folder: Path) -> None:
+    """Say which files under ``folder`` are not taken for images."""
+    others = Counter(it.suffix.lower() or "no suffix" for it in files_under(folder) if not is_image(it))
+    if others:
+        log.info(
+            f"{folder}: skipping files that are no images: {listed(f'{s} ({n})' for s, n in others.items())}."
+        )
 
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:

@@ -16,7 +16,15 @@ from torch import Tensor
 
 from pstl_lightning.datamodules.class_names import describe_matches, merge_classes
 from pstl_lightning.datamodules.images.copies import Sketches, sketch
-from pstl_lightning.datamodules.images.pixels import Ranges, depth, extremes, holds, remove_alpha, to_uint8, usual_range
+from pstl_lightning.datamodules.images.pixels import (
+    Ranges,
+    depth,
+    extremes,
+    holds,
+    remove_alpha,
+    to_uint8,
+    usual_range,
+)
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.preprocessing import Preprocessing
 
@@ -85,7 +93,9 @@ class ArrayPictures:
         self.levels = usual_range(kind, values) or (values[0], values[1] + 1e-6)
         if like and pixels.dtype != bool and kind in like.extremes and holds(like.levels, kind, values):
             self.levels = like.levels
-        self.digests = np.array([digest(image) for chunk in self._chunks() for image in chunk], dtype=np.int64)
+        self.digests = np.array(
+            [digest(image) for chunk in self._chunks() for image in chunk], dtype=np.int64
+        )
 
     @cached_property
     def sketches(self) -> Sketches:

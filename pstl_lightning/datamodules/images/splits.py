@@ -34,7 +34,15 @@ class SplitPlan(SplitSizes):
         if not (0 < self.val_split < 1 or (self.val_split >= 1 and float(self.val_split).is_integer())):
             raise InputError(f"val_split: give a share between 0 and 1 or a count, not {self.val_split}.")
 
-    def draw(self, pool: ImageSet, test: ImageSet | None, usable: Indices, seed: int, groups: Indices, barred: NDArray[np.bool_]) -> Split:
+    def draw(
+        self,
+        pool: ImageSet,
+        test: ImageSet | None,
+        usable: Indices,
+        seed: int,
+        groups: Indices,
+        barred: NDArray[np.bool_],
+    ) -> Split:
         """Split the ``usable`` images of ``pool``. With no ``test`` set, the rest is held out.
 
         Images with one number in ``groups`` share a role, and ``barred`` ones are not learnt from.

@@ -60,7 +60,8 @@ def test_a_dark_16_bit_picture_stays_dark_beside_a_bright_one(tmp_path):
     assert read(tmp_path / "bright.png", tmp_path / "dark.png").max((1, 2, 3)).tolist() == [248, 15]
 
 
-def test_stray_files_are_skipped_and_nested_images_found(tmp_path):
+def test_stray_files_are_skipped_and_nested_images_found(tmp_path, caplog):
+    caplog.set_level("INFO")
     save_folders(tmp_path)
     for stray in (
         "notes.txt",
@@ -77,6 +78,7 @@ def test_stray_files_are_skipped_and_nested_images_found(tmp_path):
     (tmp_path / "bee/2024/loop").symlink_to(tmp_path / "bee")
     found, _ = ImageFolderDataModule(tmp_path).read()
     assert (found.classes, np.bincount(found.labels).tolist()) == (("ant", "bee"), [8, 9])
+    assert ".txt (2), .db (1)" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["empty.png", "cut.jpg", "photo.HEIC", "huge.png", "script.png"])

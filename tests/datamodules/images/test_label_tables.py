@@ -97,6 +97,7 @@ def test_a_column_keeps_patients_together(root):
         (TABLE.assign(file=[*NAMES[:-1], "lost.png"]), "'lost.png' is no image"),
         (TABLE.assign(file=[*NAMES[:-1], NAMES[0]]), "labelled both 'bar' and 'café'"),
         (TABLE.assign(file="x" + TABLE.file), "no column names an image"),
+        (TABLE.assign(label="", site=LABELS), "labels no image"),
         (TABLE.assign(mask=NAMES[::-1]), "file, mask all name images.*file_column"),
         (pd.DataFrame({"file": NAMES, "age": 3, "sex": LABELS}), r"\(age, sex\).*label_column"),
     ],
