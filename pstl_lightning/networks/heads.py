@@ -32,6 +32,12 @@ def output_tensors(backbone: Backbone) -> tuple[str, ...]:
     return tuple(name for name, parameter in small.named_parameters() if parameter.shape != shapes[name])
 
 
+@cache
+def tensor_names(backbone: Backbone) -> tuple[str, ...]:
+    """Return the names in the network's ``state_dict``."""
+    return tuple(_skeleton(backbone, 2).state_dict())
+
+
 @torch.no_grad()
 def select_outputs(network: nn.Module, names: Sequence[str], rows: Sequence[int | None], seed: int) -> None:
     """Make output ``i`` a copy of output ``rows[i]``, or a new one where that is None.

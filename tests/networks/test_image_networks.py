@@ -65,13 +65,17 @@ def one_of_each_geometry():
 
 @pytest.mark.parametrize("name", one_of_each_geometry())
 def test_every_kind_of_timm_config_gets_timms_own_preprocessing(name):
-    theirs = timm.data.create_transform(**timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict()))
+    theirs = timm.data.create_transform(
+        **timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict())
+    )
     ours = find_backbone(f"timm/{name}").preprocessing
     mean, std = torch.tensor([ours.mean, ours.std])[..., None, None]
     for picture in (scenes(1)[0].resize((333, 250)), scenes(1)[0].resize((41, 90)).convert("L")):
         expected = theirs(picture.convert("RGB"))
         torch.testing.assert_close((to_tensor(ours.fit(picture)) - mean) / std, expected)
-        torch.testing.assert_close(ours.fit(pil_to_tensor(picture)).expand(3, -1, -1) / 255, expected * std + mean, atol=0.02, rtol=0)
+        torch.testing.assert_close(
+            ours.fit(pil_to_tensor(picture)).expand(3, -1, -1) / 255, expected * std + mean, atol=0.02, rtol=0
+        )
 
 
 @pytest.mark.parametrize(

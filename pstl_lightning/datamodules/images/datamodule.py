@@ -2,18 +2,24 @@
 
 import hashlib
 import logging
+import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from pstl_lightning.contracts import TransferDataModule
+from pstl_lightning.datamodules.class_names import listed
 from pstl_lightning.datamodules.images.augmentation import Augmentation
 from pstl_lightning.datamodules.images.dataset import ImageDataset, Sample
+from pstl_lightning.datamodules.images.groups import number_groups
+from pstl_lightning.datamodules.images.pixels import BYTES, FULL_RANGES, Ranges, choose_ranges
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices, share_classes
 from pstl_lightning.datamodules.images.splits import Split, SplitPlan, distinct
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
@@ -34,6 +40,7 @@ class ImageNetwork(Protocol):
     """A module that says how it reads images, and holds the hashes of those that it has learnt from."""
 
     preprocessing: Preprocessing
+    pixel_ranges: Ranges
     trained_on: Indices
 
 
@@ -52,9 +59,13 @@ class ImageDataModule(TransferDataModule, ABC):
         augment: Strength of the random rotation, shear, scaling and shift, up to 3; 0 or false turns it off.
         flip: Also mirror training images. Set it for photographs, never for digits or text. Default: only
             for CIFAR-10 and STL-10.
+        pixel_range: The values of black and white in images that are not 8-bit; others are clipped. Default:
+            the narrowest usual range that holds the training images, which the checkpoint keeps.
     """
 
     photographs = False
+    may_hold_copies = True
+    """False if each image is known to have been drawn or scanned by itself."""
 
     def __init__(
         self,
@@ -66,6 +77,7 @@ class ImageDataModule(TransferDataModule, ABC):
         num_workers: int = 0,
         augment: bool | float = 1.0,
         flip: bool | None = None,
+        pixel_range: tuple[float, float] | None = None,
     ) -> None:
         super().__init__()
         if batch_size is not None and batch_size < 1:
@@ -74,6 +86,10 @@ class ImageDataModule(TransferDataModule, ABC):
             raise InputError(f"num_workers: give 0 or more, not {num_workers}.")
         if not 0 <= augment <= 3:
             raise InputError(f"augment: give a strength from 0 to 3, not {augment}.")
+        if pixel_range is not None and not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
+            raise InputError(f"pixel_range: give black and then a higher white, not {list(pixel_range)}.")
+        self.pixel_range = pixel_range and (float(pixel_range[0]), float(pixel_range[1]))
+        self.pixel_ranges: Ranges = {}
         self.plan = SplitPlan(split, train_size, test_size, val_split)
         self.batch_size, self.num_workers = batch_size, num_workers
         flip = self.photographs and bool(augment) if flip is None else flip
@@ -116,6 +132,18 @@ class ImageDataModule(TransferDataModule, ABC):
         return len(self.classes)
 
     @cached_property
+    def training_ranges(self) -> Ranges:
+        """Black and white for each depth of the training images. A network that learns from them keeps it."""
+        pool, test = self._sets
+        ranges = choose_ranges(pool.pictures.extremes, {}, self.pixel_range, pool.origin)
+        if test is not None:
+            choose_ranges(test.pictures.extremes, ranges, self.pixel_range, test.origin)
+        for kind, (black, white) in ranges.items():
+            if (kind, (black, white)) != (BYTES, FULL_RANGES[BYTES]):
+                log.info(f"{pool.origin}: in {kind} images, {black:g} is black and {white:g} is white.")
+        return ranges
+
+    @cached_property
     def indices(self) -> Split:
         """The split: a loaded checkpoint's if it was made on the same images, else drawn from the seed."""
         if self._saved.get("fingerprint") == self._fingerprint:
@@ -125,7 +153,7 @@ class ImageDataModule(TransferDataModule, ABC):
         if self._target is not None:
             barred.append(self._target.digests("val", "full_test"))
         usable = distinct(pool.pictures.digests, np.concatenate(barred))
-        split = self.plan.draw(pool, test, usable, self.seed)
+        split = self.plan.draw(pool, test, usable, self.seed, self._groups[0], self._barred())
         if len(usable) < len(pool):
             log.warning(f"{pool.origin}: left out {len(pool) - len(usable)} repeated or held-out images.")
         if self._saved:
@@ -136,19 +164,30 @@ class ImageDataModule(TransferDataModule, ABC):
                 split = split._replace(train=train, val=val, full_test=split.full_test if test else usable)
         return self._unseen(split, self._seen)
 
+    def _barred(self) -> NDArray[np.bool_]:
+        """Mark the training images in the group of a test image, or of one that the target holds out."""
+        barred = np.isin(self._groups[0], self._groups[1:])
+        if (target := self._target) is not None:
+            ours, theirs = ([images for images in data._sets if images] for data in (self, target))
+            groups = number_groups([*ours, *theirs], self.may_hold_copies or target.may_hold_copies)
+            held_out = [groups[len(ours)][target.indices.val], groups[-1][target.indices.full_test]]
+            barred |= np.isin(groups[0], np.concatenate(held_out))
+        return barred
+
     def digests(self, *parts: str) -> Indices:
         """Return the hashes of the pictures in these parts of the split."""
         sets = {"train": self._sets[0], "val": self._sets[0], "full_test": self._tested}
         return np.concatenate([sets[part].pictures.digests[getattr(self.indices, part)] for part in parts])
 
     def never_test_on(self, digests: Indices) -> None:
-        """Drop from the test sets the pictures that a network has already learnt from."""
+        """Drop from the test sets the pictures that a network has learnt from, and their groups."""
         self._seen = np.union1d(self._seen, digests)
         if "indices" in vars(self):
             self.indices = self._unseen(self.indices, self._seen)
 
     def _unseen(self, split: Split, seen: Indices) -> Split:
-        fresh, origin = ~np.isin(self._tested.pictures.digests, seen), self._tested.origin
+        known = np.isin(np.concatenate([images.pictures.digests for images in self._sets if images]), seen)
+        fresh, origin = ~np.isin(self._groups[-1], np.concatenate(self._groups)[known]), self._tested.origin
         test, full_test = (part[fresh[part]] for part in (split.test, split.full_test))
         if (len(test), len(full_test)) == (len(split.test), len(split.full_test)):
             return split
@@ -169,8 +208,8 @@ class ImageDataModule(TransferDataModule, ABC):
         self.never_test_on(np.concatenate([self._saved[f"{part}_digests"].numpy() for part in LABELLED]))
 
     def train_dataloader(self) -> DataLoader[Sample]:
-        preprocessing = self._network.preprocessing
-        images = ImageDataset(self._sets[0], self.indices.train, preprocessing, self.augmentation, self.seed)
+        pool, preprocessing = self._in_range(self._sets[0]), self._network.preprocessing
+        images = ImageDataset(pool, self.indices.train, preprocessing, self.augmentation, self.seed)
         sampler = TrainingSampler(images)
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.
@@ -201,10 +240,30 @@ class ImageDataModule(TransferDataModule, ABC):
     def _evaluation_loader(
         self, images: ImageSet, indices: Indices, named: bool = False
     ) -> DataLoader[Sample]:
-        dataset = ImageDataset(images, indices, self._network.preprocessing, named=named)
-        batch_size = max(self.batch_size or 32, EVALUATION_PIXELS // self._network.preprocessing.size**2)
+        dataset = ImageDataset(self._in_range(images), indices, self._network.preprocessing, named=named)
+        batch_size = max(self.batch_size or 32, EVALUATION_PIXELS // math.prod(dataset.preprocessing.shape))
         sampler = EvaluationSampler(len(dataset))
         return DataLoader(dataset, batch_size=batch_size, sampler=sampler, num_workers=self.num_workers)
+
+    def _in_range(self, images: ImageSet) -> ImageSet:
+        """Return ``images`` with the black and white that the network was trained with."""
+        found, trained = images.pictures.extremes, self._network.pixel_ranges
+        if not trained and (found.keys() != {BYTES} or found[BYTES][1] <= 1):
+            trained = self._ranges_for_bare_weights(images)
+        pictures = images.pictures.within(choose_ranges(found, trained, self.pixel_range, images.origin))
+        return images if pictures is images.pictures else replace(images, pictures=pictures)
+
+    def _ranges_for_bare_weights(self, images: ImageSet) -> Ranges:
+        try:
+            _ = self._sets
+        except InputError:  # predict needs no training images.
+            if self.pixel_range is None and images.pictures.extremes.keys() != {BYTES}:
+                raise InputError(
+                    f"{images.origin}: the weights do not say which values are black and white. Give those "
+                    "as pixel_range, or give the training images too."
+                ) from None
+            return {}
+        return self.training_ranges
 
     @property
     def _network(self) -> "ImageNetwork | ImageDataModule":
@@ -224,7 +283,15 @@ class ImageDataModule(TransferDataModule, ABC):
     @cached_property
     def _sets(self) -> tuple[ImageSet, ImageSet | None]:
         train, test = self.read()
+        counts = zip(train.classes, np.bincount(train.labels, minlength=len(train.classes)), strict=True)
+        size = f"{len(train):,} images" + ("" if test is None else f", and {len(test):,} to test on")
+        log.info(f"{train.origin}: {size}. Classes: {listed(f'{name} ({n})' for name, n in counts)}.")
         return (train, None) if test is None else share_classes(train, test)
+
+    @cached_property
+    def _groups(self) -> list[Indices]:
+        """A number for each training image, and each test image if there are any, that its copies share."""
+        return number_groups([images for images in self._sets if images], self.may_hold_copies)
 
     @cached_property
     def _unlabelled(self) -> ImageSet | None:

@@ -161,8 +161,8 @@ class ImageFolderDataModule(ImageDataModule):
         if not self._tables:
             raise InputError(
                 f"{self._root} has no class folders for two classes or more, and no table of labels. Put "
-                f"each image in a folder named for its class, such as {self._root / 'cat' / '1.jpg'}, or give "
-                "labels. Unlabelled images go in predict_dir."
+                f"each image in a folder named for its class, such as {self._root / 'cat' / '1.jpg'}, or "
+                "give labels. Unlabelled images go in predict_dir."
             )
         return self._reader.read(self._tables)
 

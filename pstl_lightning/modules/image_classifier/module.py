@@ -85,6 +85,8 @@ class ImageClassifier(ImageNetworkModule):
 
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Give the network this data's classes, and the data this network's image size."""
+        if isinstance(datamodule, ImageDataModule):
+            self.pixel_ranges = datamodule.training_ranges
         loader = self._serving(datamodule).train_dataloader()
         self.set_classes(_classes_of(loader))
         self._train_images = len(loader.dataset)
@@ -146,6 +148,7 @@ class ImageClassifier(ImageNetworkModule):
         datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
         if stage == "fit" and isinstance(datamodule, ImageDataModule):
             self.set_classes(datamodule.classes)
+            self.pixel_ranges = datamodule.training_ranges
         elif stage == "fit" and not self.classes:
             self.set_classes(_classes_of(training_loader(self.trainer)))
 
@@ -220,6 +223,7 @@ class ImageClassifier(ImageNetworkModule):
     def _scorecard(self, loader: Any, confusion: bool) -> Scorecard:
         dataset = getattr(loader, "dataset", None)
         classes = dataset.classes if isinstance(dataset, ImageDataset) else self.classes
+        self._say_matches(classes)
         return Scorecard(self.classes, classes, self.device, confusion)
 
     def _log_scores(self, prefix: str) -> None:
@@ -234,7 +238,7 @@ class ImageClassifier(ImageNetworkModule):
     def _serving(self, datamodule: LightningDataModule) -> LightningDataModule:
         """Have ``datamodule`` serve this network outside a Trainer. Inside one, it asks by itself."""
         if isinstance(datamodule, ImageDataModule):
-            datamodule.preprocessing = self.preprocessing
+            datamodule.preprocessing, datamodule.pixel_ranges = self.preprocessing, self.pixel_ranges
             datamodule.never_test_on(self.trained_on)
         return datamodule
 

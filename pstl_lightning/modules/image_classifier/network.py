@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pstl_lightning.contracts import TransferModule
-from pstl_lightning.datamodules.class_names import match_classes
+from pstl_lightning.datamodules.class_names import describe_matches, match_classes
+from pstl_lightning.datamodules.images.pixels import Ranges
 from pstl_lightning.datamodules.images.sets import Indices
 from pstl_lightning.errors import InputError
-from pstl_lightning.modules.image_classifier.weights import class_names, load_network, trained_on
+from pstl_lightning.modules.image_classifier.weights import (
+    class_names,
+    json_entry,
+    load_network,
+    pixel_ranges,
+    trained_on,
+)
 from pstl_lightning.networks.backbones import Backbone, OwnBackbone, find_backbone
 from pstl_lightning.networks.heads import output_tensors, select_outputs
+from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.seeding import derive_seed, run_seed, seeded
 
 log = logging.getLogger(__name__)
@@ -26,10 +35,11 @@ class ImageNetworkModule(TransferModule):
     """A backbone with named outputs. ``network`` exists once ``classes`` is not empty.
 
     ``trained_on`` holds a hash of each picture that the weights have learnt from. It travels with them, so
-    that no later split can test on one.
+    that no later split can test on one. So does ``pixel_ranges``, the black and white of each depth of image.
     """
 
     network: nn.Module
+    preprocessing: Preprocessing
     pixel_mean: Tensor
     pixel_std: Tensor
 
@@ -45,15 +55,15 @@ class ImageNetworkModule(TransferModule):
         self.pretrained = published if pretrained is None else pretrained
         self.classes: list[str] = []
         self.trained_on: Indices = np.empty(0, np.int64)
+        self.pixel_ranges: Ranges = {}
         self._named = True
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits for (images, 1 or 3 channels, height, width) in 0..1."""
         if not self.classes:
             raise InputError("The network is not built yet. Pass classes=, or call adapt_to(datamodule).")
-        size = self.preprocessing.size
-        if images.shape[-2:] != (size, size):
-            images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
+        if images.shape[-2:] != self.preprocessing.shape:
+            images = F.interpolate(images, self.preprocessing.shape, mode="bilinear", antialias=True)
         images = (images - self.pixel_mean) / self.pixel_std
         if not isinstance(self.backbone, OwnBackbone):
             images = images.contiguous(memory_format=torch.channels_last)  # A fifth faster on a CPU.
@@ -70,11 +80,18 @@ class ImageNetworkModule(TransferModule):
         if not self._named and len(classes) == len(self.classes):
             log.warning(f"The weights do not name their classes: taking them to be {', '.join(classes)}.")
             rows = list(range(len(classes)))
+        else:
+            self._say_matches(classes)
         if rows != list(range(len(self.classes))):
             with torch.inference_mode(False):
                 head = output_tensors(self.backbone)
                 select_outputs(self.network, head, rows, derive_seed(run_seed(), "head"))
         self.classes, self._named = list(classes), True
+
+    def _say_matches(self, classes: Sequence[str]) -> None:
+        if list(classes) != self.classes:
+            matches = describe_matches(classes, self.classes, match_classes(classes, self.classes))
+            log.info(f"Classes, against the {len(self.classes)} outputs of the weights: {matches}.")
 
     def draw_network(self, classes: Sequence[str]) -> None:
         """Replace the network by one with random weights, drawn from the run's seed."""
@@ -87,6 +104,8 @@ class ImageNetworkModule(TransferModule):
             "backbone": self.backbone.name,
             "image_size": self.backbone.image_size,
             "classes": list(self.classes),
+            "preprocessing": dict(vars(self.preprocessing)),
+            "pixel_ranges": dict(self.pixel_ranges),
             "trained_on": torch.tensor(self.trained_on),
         }
 
@@ -98,18 +117,23 @@ class ImageNetworkModule(TransferModule):
             checkpoint["state_dict"] = self.state_dict()
             return
         before = self.backbone
-        self._adopt(saved["backbone"], saved["image_size"])
+        self._adopt(saved["backbone"], saved["image_size"], saved.get("preprocessing", {}))
         # A network that fits stays, because a resumed stage has already frozen parts of it.
         if self.backbone != before or len(saved["classes"]) != len(self.classes):
             self.draw_network(saved["classes"])
         self.classes, self._named = list(saved["classes"]), True
         self.trained_on = saved["trained_on"].cpu().numpy()
+        self.pixel_ranges = saved.get("pixel_ranges", {})
 
     def import_weights(self, state_dict: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         """Take the weights of a file from ``export_weights``, timm, torchvision or plain torch."""
         if "preprocessing" in metadata and "backbone" in metadata:
             size = metadata.get("image_size", "")
-            self._adopt(metadata["backbone"], int(size) if size.isdecimal() else None)
+            self._adopt(
+                metadata["backbone"],
+                int(size) if size.isdecimal() else None,
+                json_entry(metadata, "preprocessing"),
+            )
         self._load(state_dict, metadata)
 
     def export_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -119,6 +143,7 @@ class ImageNetworkModule(TransferModule):
             "image_size": str(self.backbone.image_size or "default"),
             "classes": json.dumps(self.classes),
             "preprocessing": json.dumps(vars(self.preprocessing)),
+            "pixel_ranges": json.dumps(self.pixel_ranges),
             "trained_on": self.trained_on.astype(">i8").tobytes().hex(),
         }
 
@@ -129,8 +154,9 @@ class ImageNetworkModule(TransferModule):
         names = class_names(self.backbone, outputs, metadata)
         self.classes = names or [f"output {index}" for index in range(outputs or 1)]
         self._named, self.trained_on = names is not None, trained_on(metadata)
+        self.pixel_ranges = pixel_ranges(metadata)
 
-    def _adopt(self, name: str, image_size: int | None) -> None:
+    def _adopt(self, name: str, image_size: int | None, geometry: Mapping[str, Any]) -> None:
         """Take the input size that saved weights were made for, unless the user chose one."""
         saved = find_backbone(name, image_size)
         if saved.architecture != self.backbone.architecture:
@@ -145,6 +171,9 @@ class ImageNetworkModule(TransferModule):
                 "Leave image_size out."
             )
         self._use(find_backbone(name, self._image_size or image_size))
+        # Weights that do not say otherwise learnt from squares with no border.
+        if not (geometry.get("height") or geometry.get("pad")):
+            self.preprocessing = replace(self.preprocessing, height=None, resize_height=None, pad=False)
 
     def _use(self, backbone: Backbone) -> None:
         self.backbone, self.preprocessing = backbone, backbone.preprocessing

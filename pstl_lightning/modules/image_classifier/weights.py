@@ -1,18 +1,21 @@
 """Build an image network from weights that come from outside: a hub or a weights file."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from pstl_lightning.datamodules.images.pixels import Ranges
 from pstl_lightning.datamodules.images.sets import Indices
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.backbones import Backbone, OwnBackbone, imagenet_classes
-from pstl_lightning.networks.heads import output_tensors
+from pstl_lightning.networks.heads import output_tensors, tensor_names
+from pstl_lightning.networks.loading import CLASS_HINT, check_finite, match_names
 from pstl_lightning.seeding import seeded
 
-WRAPPERS = ("module.", "_orig_mod.", "model.", "network.", "backbone.", "net.")
 # Tensors that published files have or lack without changing the network's output.
 OPTIONAL = ("num_batches_tracked", "AuxLogits.", "aux1.", "aux2.")
 
@@ -20,7 +23,7 @@ OPTIONAL = ("num_batches_tracked", "AuxLogits.", "aux1.", "aux2.")
 def load_network(backbone: Backbone, weights: Mapping[str, Tensor]) -> tuple[nn.Module, int]:
     """Return the network with these weights, and the number of outputs that they had: 0 if no head."""
     head = output_tensors(backbone)
-    weights = _unwrapped(weights)
+    weights = _with_plain_head(match_names(weights, tensor_names(backbone)), head)
     outputs = len(weights[head[0]]) if head[0] in weights and weights[head[0]].ndim else 0
     with seeded("network"):
         network = backbone.checked_build(outputs or 1)
@@ -39,15 +42,15 @@ def load_network(backbone: Backbone, weights: Mapping[str, Tensor]) -> tuple[nn.
             "image_size to those that the weights were made with."
         )
     network.load_state_dict(shared, strict=False)
-    for name, parameter in network.named_parameters():
-        if not parameter.isfinite().all():
-            raise InputError(f"The weights hold NaN or infinity in {name}. Use a file from a sound run.")
+    check_finite(network)
     return network, outputs
 
 
 def class_names(backbone: Backbone, outputs: int, metadata: Mapping[str, str]) -> list[str] | None:
     """Return the names of a weights file's outputs, or None if nothing says what they are."""
     if "classes" not in metadata or not outputs:
+        if outputs and len(hinted := json_entry(metadata, CLASS_HINT)) == outputs:
+            return list(hinted)
         return imagenet_classes() if outputs == 1000 and not isinstance(backbone, OwnBackbone) else None
     try:
         names = json.loads(metadata["classes"])
@@ -68,8 +71,29 @@ def trained_on(metadata: Mapping[str, str]) -> Indices:
         return np.empty(0, np.int64)
 
 
-def _unwrapped(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    for prefix in WRAPPERS:
-        if weights and all(name.startswith(prefix) for name in weights):
-            return _unwrapped({name.removeprefix(prefix): tensor for name, tensor in weights.items()})
-    return weights
+def pixel_ranges(metadata: Mapping[str, str]) -> Ranges:
+    """Return the black and white that ``export_weights`` wrote. Other programs' files have none."""
+    try:
+        return {
+            kind: (float(low), float(high))
+            for kind, (low, high) in json_entry(metadata, "pixel_ranges").items()
+        }
+    except (TypeError, ValueError) as error:
+        raise InputError("The weights' metadata 'pixel_ranges' is damaged. Correct or remove it.") from error
+
+
+def json_entry(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    """Return the JSON object under ``key``, or an empty one."""
+    try:
+        return dict(json.loads(metadata.get(key, "{}")))
+    except (TypeError, ValueError):
+        return {}
+
+
+def _with_plain_head(weights: dict[str, Tensor], head: Sequence[str]) -> dict[str, Tensor]:
+    """Take ``fc.1.weight`` for ``fc.weight``, where the head was replaced by dropout and one linear layer."""
+    plain = {name: re.sub(r"\.\d+(\.\w+)$", r"\1", name) for name in weights}
+    nested = {name: it for name, it in plain.items() if it in head and it not in weights}
+    return (
+        {nested.get(name, name): it for name, it in weights.items()} if len(nested) == len(head) else weights
+    )

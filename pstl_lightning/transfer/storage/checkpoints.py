@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import re
 import zipfile
+from collections import OrderedDict
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,12 +12,38 @@ import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.files import atomic_write
 from pstl_lightning.transfer.storage.formats import FORMAT, check_format
 
 STAMP = "pstl_lightning"
 """The key under which a checkpoint holds its format, seed and stage."""
+_VALUES = re.compile(
+    r"(numpy|datetime)\..*|builtins\.(dict|list|tuple|int|float|str|bool|range|slice|frozenset)"
+)
+_OBJECTS = re.compile(r".*\._?[A-Z]\w*|collections\.defaultdict")
+_USUAL_OBJECTS = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
+"""Files from before torch 1.6 cannot be asked what they hold."""
+
+
+class _Value:
+    """Stands in for a NumPy value or a date, and keeps nothing of it."""
+
+    def __init__(self, *args: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
+class _Object:
+    """Stands in for any class, which is never imported. An instance's items and attributes go in a dict."""
+
+    def __new__(cls, *args: object) -> Any:
+        return OrderedDict()
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -58,19 +86,31 @@ def save_module(trainer: Trainer, module: LightningModule, data: LightningDataMo
     trainer.save_checkpoint(path, weights_only=True)
 
 
-def read_checkpoint(path: Path, remedy: str) -> dict[str, Any]:
-    """Load tensors and primitives. ``remedy`` ends the error for a damaged file."""
+def read_checkpoint(path: Path, remedy: str, stand_ins: bool = False) -> dict[str, Any]:
+    """Load tensors and primitives. ``remedy`` ends the error for a damaged file.
+
+    With ``stand_ins``, objects such as a script's arguments are passed over instead of refused.
+    """
+    foreign: list[str] = []
     try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                # torch.load checks no checksum.
-                if archive.testzip():
-                    raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError:
+        with enough_memory(path):
+            if zipfile.is_zipfile(path):
+                with zipfile.ZipFile(path) as archive:
+                    # torch.load checks no checksum.
+                    if archive.testzip():
+                        raise zipfile.BadZipFile
+                foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            names = {*foreign, *_USUAL_OBJECTS} if stand_ins else set()
+            inert: list[Any] = [(_Value, name) for name in names if _VALUES.fullmatch(name)]
+            inert += [
+                (_Object, name) for name in names if _OBJECTS.fullmatch(name) and not _VALUES.fullmatch(name)
+            ]
+            with torch.serialization.safe_globals(inert):
+                checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (PermissionError, InputError):
         raise
     except Exception as error:  # Unpickling a damaged file can raise nearly anything.
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        if foreign or (isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)):
             raise InputError(
                 f"{path} holds Python objects, and loading those could run code. "
                 "Save only its state_dict, or convert it to safetensors."

@@ -1,7 +1,9 @@
 """Weights into and out of a module: our checkpoints, other people's, and safetensors."""
 
 import copy
-from contextlib import suppress
+import json
+import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pstl_lightning.contracts import module_hooks, overridden
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.files import atomic_write
+from pstl_lightning.networks.loading import CLASS_HINT, check_finite, match_names, non_finite
 from pstl_lightning.transfer.storage.checkpoints import STAMP, read_checkpoint
 from pstl_lightning.transfer.storage.formats import FORMAT, check_format
 
+log = logging.getLogger(__name__)
+
+WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+_OTHER_STATE = re.compile(r"_extra_state$|^opt$|optim|sched|scaler|rng|criterion|metric|history|^\d+$")
+CLASS_KEYS = ("classes", "class_names", "class_to_idx")
 _FORMAT_KEY = f"{STAMP}_format"
 """Other libraries read ``format`` in a safetensors file as the framework's name."""
 
@@ -35,19 +43,22 @@ class Weights:
             raise InputError(f"There is no file {path}. Give a checkpoint or a safetensors file.")
         if path.suffix.lower() == ".safetensors":
             return cls._read_safetensors(path, remedy)
-        content = read_checkpoint(path, remedy)
-        checkpoint = content if "state_dict" in content else {"state_dict": content}
-        tensors = checkpoint["state_dict"]
-        if not isinstance(tensors, dict) or not any(isinstance(value, Tensor) for value in tensors.values()):
-            raise InputError(f"{path} holds no named weights. Give a checkpoint or a saved state_dict.")
-        return cls(path, checkpoint)
+        content = read_checkpoint(path, remedy, stand_ins=True)
+        tensors = _find_tensors(content, path)
+        if tensors is None:
+            raise InputError(
+                f"{path} holds no named weights. Give a checkpoint or a saved state_dict: a whole pickled "
+                "model is not loaded, since that could run code."
+            )
+        beside = {} if tensors is content else content
+        return cls(path, {**beside, "state_dict": tensors}, _class_hint(beside))
 
     @classmethod
     def _read_safetensors(cls, path: Path, remedy: str) -> "Weights":
         try:
-            with safe_open(path, framework="pt") as file:
+            with enough_memory(path), safe_open(path, framework="pt") as file:
                 metadata = file.metadata() or {}
-            tensors = safetensors.torch.load_file(path)
+                tensors = safetensors.torch.load_file(path)
         except SafetensorError as error:
             raise InputError(f"{path} is cut off, damaged or not a safetensors file. {remedy}") from error
         version = metadata.get(_FORMAT_KEY, str(FORMAT))
@@ -61,14 +72,12 @@ class Weights:
 
     def load_into(self, module: LightningModule) -> None:
         """Give ``module`` these weights, and whatever shape it saved with them."""
-        importer = None if self.stamp else overridden(module_hooks(module).import_weights)
+        # An observer's or a mask's buffers may be infinite by design.
+        by_design = non_finite(module)
         try:
-            if not importer or "pytorch-lightning_version" in self.checkpoint:
-                # A Lightning checkpoint of some other module may still hold a network that this one knows.
-                with suppress(*(KeyError, RuntimeError, InputError) if importer else ()):
-                    return self._restore(module)
-            assert importer is not None
-            importer(copy.deepcopy(self.checkpoint["state_dict"]), self.metadata)
+            with enough_memory("the weights"):
+                self._load(module)
+            check_finite(module, by_design)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
         except (KeyError, RuntimeError) as error:
@@ -78,12 +87,68 @@ class Weights:
                 f"Configure the model that they were trained with. ({cause})"
             ) from error
 
+    def _load(self, module: LightningModule) -> None:
+        importer = None if self.stamp else overridden(module_hooks(module).import_weights)
+        if importer and "pytorch-lightning_version" not in self.checkpoint:
+            importer(copy.deepcopy(self.checkpoint["state_dict"]), self.metadata)
+            return
+        try:
+            self._restore(module)
+        except (KeyError, RuntimeError, InputError):
+            # A Lightning checkpoint of some other module may still hold a network that this one knows.
+            if not importer:
+                raise
+            importer(copy.deepcopy(self.checkpoint["state_dict"]), self.metadata)
+
     def _restore(self, module: LightningModule) -> None:
         # The hook may edit the checkpoint or keep its tensors, and later stages read it again.
         checkpoint = copy.deepcopy(self.checkpoint)
         if "pytorch-lightning_version" in checkpoint:
             module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+        tensors = checkpoint["state_dict"]
+        renamed = match_names(tensors, module.state_dict())
+        # Only the original carries the versions of its layers.
+        same = renamed.keys() == tensors.keys()
+        unexpected = module.load_state_dict(
+            tensors if same else renamed, module.strict_loading
+        ).unexpected_keys
+        if len(unexpected) == len(renamed):
+            raise KeyError("no name is the module's")
+
+
+def _find_tensors(content: dict[Any, Any], path: Path) -> dict[str, Any] | None:
+    """Return the state_dict, which is ``content`` itself or lies in it under any key."""
+    keys = (
+        ["state_dict"]
+        if "state_dict" in content
+        else [key for key in content if not _OTHER_STATE.search(str(key))]
+    )
+    inner = {
+        key: found
+        for key in keys
+        if isinstance(content[key], dict) and (found := _find_tensors(content[key], path))
+    }
+    if not inner:
+        named = all(isinstance(key, str) for key in content)
+        return content if named and any(isinstance(value, Tensor) for value in content.values()) else None
+    keys = [key for key in WEIGHT_KEYS if key in inner][:1] or list(inner)
+    if len(keys) > 1:
+        raise InputError(
+            f"{path} holds weights under {' and '.join(map(str, keys))}. Save the ones that you want alone."
+        )
+    if averaged := [key for key in content if "ema" in str(key).split("_") and key not in keys]:
+        log.info(f"{path}: using the weights under {keys[0]}, not their average under {averaged[0]}.")
+    return inner[keys[0]]
+
+
+def _class_hint(content: dict[str, Any]) -> dict[str, str]:
+    """Return metadata with the class names that a training script saved beside its weights."""
+    for names in map(content.get, CLASS_KEYS):
+        if isinstance(names, dict) and all(isinstance(index, int) for index in names.values()):
+            names = sorted(names, key=names.__getitem__)
+        if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
+            return {CLASS_HINT: json.dumps(dict.fromkeys(names))}
+    return {}
 
 
 def export_safetensors(module: LightningModule, path: Path) -> None:

@@ -155,10 +155,14 @@ def test_only_flip_mirrors_and_the_paper_keeps_its_colour():
 
 
 def test_an_oblong_image_is_turned_without_being_sheared():
-    disc = ((torch.arange(64.0) - 31.5)[:, None] ** 2 + (torch.arange(64.0) - 31.5) ** 2 < 100).float()[None, None]
+    disc = ((torch.arange(64.0) - 31.5)[:, None] ** 2 + (torch.arange(64.0) - 31.5) ** 2 < 100).float()[
+        None, None
+    ]
     turn = Augmentation(3, flip=False)
     draws = torch.eye(1, DRAWS)
-    torch.testing.assert_close(turn(disc[..., 16:48], draws), turn(disc, draws)[..., 16:48], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        turn(disc[..., 16:48], draws), turn(disc, draws)[..., 16:48], atol=1e-4, rtol=0
+    )
 
 
 def test_the_classes_and_their_counts_are_said(tmp_path, caplog):

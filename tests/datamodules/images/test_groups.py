@@ -84,7 +84,10 @@ def test_a_spare_image_of_its_class_replaces_a_barred_one(part):
     plain = draw(test=POOL)
     barred = getattr(plain, part)[2]
     mended = draw(barred=[barred], test=POOL)
-    gone, new = {*plain.train, *plain.val} - {*mended.train, *mended.val}, {*mended.train, *mended.val} - {*plain.train, *plain.val}
+    gone, new = (
+        {*plain.train, *plain.val} - {*mended.train, *mended.val},
+        {*mended.train, *mended.val} - {*plain.train, *plain.val},
+    )
     assert gone == {barred} and LABELS[list(new)].tolist() == [LABELS[barred]]
     assert (mended.train != plain.train).sum() == (part == "train")
 
@@ -98,7 +101,9 @@ def test_any_groups_split_without_overlap_or_loss(count, seed, size, one_class_e
     assert set(LABELS[train]) == {0, 1} and abs(len(train) + len(val) - size) <= 2 * np.bincount(groups).max()
 
 
-@pytest.mark.parametrize(("layout", "pattern"), [("{c}/p{p}_{n}.png", r"^(p\d+)_"), ("{c}/of{p}/p{p}_{n}.png", r"of\d+")])
+@pytest.mark.parametrize(
+    ("layout", "pattern"), [("{c}/p{p}_{n}.png", r"^(p\d+)_"), ("{c}/of{p}/p{p}_{n}.png", r"of\d+")]
+)
 def test_a_pattern_in_names_or_folders_keeps_patients_together(tmp_path, layout, pattern):
     save_pictures(tmp_path, {layout.format(c="ab"[n % 2], p=n // 4, n=n): it for n, it in enumerate(SCENES)})
     assert apart(subjects(ImageFolderDataModule(tmp_path, group=pattern, class_folders=True)))
@@ -115,7 +120,8 @@ def test_a_patient_in_the_test_file_is_not_learnt_from(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("group", "message"), [("^s", "1 groups .* too few"), ("patient", "group: .*s0_full"), ("(", "no regular expression")]
+    ("group", "message"),
+    [("^s", "1 groups .* too few"), ("patient", "group: .*s0_full"), ("(", "no regular expression")],
 )
 def test_a_group_that_cannot_work_is_named(tmp_path, group, message):
     with pytest.raises(InputError, match=message):

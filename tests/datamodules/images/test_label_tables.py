@@ -20,7 +20,9 @@ def root(tmp_path):
 
 
 def labelled(images):
-    return {Path(images.pictures.name(n)).name: images.classes[label] for n, label in enumerate(images.labels)}
+    return {
+        Path(images.pictures.name(n)).name: images.classes[label] for n, label in enumerate(images.labels)
+    }
 
 
 def save(root, table=TABLE, name="labels.csv", **options):
@@ -64,7 +66,9 @@ def test_a_contests_unlabelled_images_are_predicted(root):
     data = ImageFolderDataModule(root)
     train, test = data.read()
     assert (labelled(train), test) == (TRUTH, None)
-    assert list(next(iter(data.predict_dataloader()))[1]) == [str(root / "test_images" / n) for n in NAMES[:4]]
+    assert list(next(iter(data.predict_dataloader()))[1]) == [
+        str(root / "test_images" / n) for n in NAMES[:4]
+    ]
 
 
 @pytest.mark.parametrize("form", ["column", "tables"])
@@ -87,7 +91,10 @@ def test_whole_numbers_are_one_class_and_a_blank_is_none(root, caplog):
 
 def test_a_column_keeps_patients_together(root):
     save(root, TABLE.assign(patient=[f"p{n // 2}" for n in range(20)]))
-    parts = [{int(name[:3]) // 2 for name in part} for part in files_of(ImageFolderDataModule(root, group="patient"))]
+    parts = [
+        {int(name[:3]) // 2 for name in part}
+        for part in files_of(ImageFolderDataModule(root, group="patient"))
+    ]
     assert sum(map(len, parts)) == 10
 
 

@@ -69,21 +69,43 @@ def _in_scratch(tmp_path, monkeypatch):
 
 
 FORMS = {
-    "timm's script": lambda it: {"epoch": 1, "state_dict": it, "args": argparse.Namespace(lr=0.1, out=Path("a"))},
-    "a tutorial": lambda it: {"model_state_dict": it, "loss": torch.tensor(0.3), "best": np.float64(0.9), "curve": np.ones(2)},
+    "timm's script": lambda it: {
+        "epoch": 1,
+        "state_dict": it,
+        "args": argparse.Namespace(lr=0.1, out=Path("a")),
+    },
+    "a tutorial": lambda it: {
+        "model_state_dict": it,
+        "loss": torch.tensor(0.3),
+        "best": np.float64(0.9),
+        "curve": np.ones(2),
+    },
     "beside its average": lambda it: {"model_ema": zeroed(it), "model": it},
     "an unusual key": lambda it: {"student": it, "optimizer": {"state": {0: {"step": torch.ones(1)}}}},
     "two keys deep": lambda it: {"state": {"net": under("module.", it)}},
-    "objects": lambda it: {"model": it, "own": Settings(), "a": AttributeDict(b=1), "log": defaultdict(list, a=[1])},
-    "a weighted loss": lambda it: {"state_dict": under("model.", it) | {"criterion.weight": torch.ones(3)}, **LIGHTNING},
+    "objects": lambda it: {
+        "model": it,
+        "own": Settings(),
+        "a": AttributeDict(b=1),
+        "log": defaultdict(list, a=[1]),
+    },
+    "a weighted loss": lambda it: {
+        "state_dict": under("model.", it) | {"criterion.weight": torch.ones(3)},
+        **LIGHTNING,
+    },
     "compiled inside": lambda it: {"state_dict": under("encoder._orig_mod.", it), **LIGHTNING},
-    "with a teacher": lambda it: {"state_dict": under("teacher.", zeroed(it)) | under("model.", it), **LIGHTNING},
+    "with a teacher": lambda it: {
+        "state_dict": under("teacher.", zeroed(it)) | under("model.", it),
+        **LIGHTNING,
+    },
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_network_is_found_however_it_was_saved(form):
-    torch.testing.assert_close(dict(load(FORMS[form](NETWORK), classifier()).network.state_dict()), dict(NETWORK))
+    torch.testing.assert_close(
+        dict(load(FORMS[form](NETWORK), classifier()).network.state_dict()), dict(NETWORK)
+    )
     own = Own().net.state_dict()
     torch.testing.assert_close(load(FORMS[form](own), Own()).net.state_dict(), own)
 
@@ -150,7 +172,9 @@ def test_a_lenient_module_still_needs_some_name_to_match():
         load(NETWORK, module)
 
 
-@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried")])
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried")]
+)
 def test_running_out_of_memory_is_not_called_damage(monkeypatch, error):
     def fail(*args, **options):
         raise error
