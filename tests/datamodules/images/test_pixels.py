@@ -29,6 +29,12 @@ def served(module, data):
     return (255 * seen[0]).round().numpy()
 
 
+def load(module, data):
+    """Make the loader outside a Trainer, where an error would leave Lightning's patch on DataLoader."""
+    module.attach_to(data)
+    data.predict_dataloader()
+
+
 def trained(tmp_path, images, **options):
     module = ImageClassifier(image_size=8)
     module.adapt_to(ArrayDataModule(arrays(tmp_path / "train.npz", images), **options))
@@ -83,7 +89,7 @@ def test_other_numbers_are_read_where_their_range_is_clear(tmp_path, training, l
 def test_pixels_that_do_not_fit_trainings_range_need_pixel_range(tmp_path, training, later, white):
     module, path = trained(tmp_path, training), arrays(tmp_path / "new.npz", later)
     with pytest.raises(InputError, match=r"new\.npz.*training images were.*pixel_range"):
-        served(module, ArrayDataModule(predict=path))
+        load(module, ArrayDataModule(predict=path))
     assert np.array_equal(served(module, ArrayDataModule(predict=path, pixel_range=(0, white))), GREY[0])
 
 
@@ -100,4 +106,4 @@ def test_weights_without_a_range_take_that_of_the_training_images(tmp_path):
     data = ArrayDataModule(arrays(tmp_path / "train.npz", GREY * 257), predict=new)
     assert np.array_equal(served(module, data), (DARK / 257).round())
     with pytest.raises(InputError, match="do not say which values are black and white"):
-        served(module, ArrayDataModule(predict=new))
+        load(module, ArrayDataModule(predict=new))
