@@ -108,11 +108,10 @@ class Weights:
         tensors = checkpoint["state_dict"]
         renamed = match_names(tensors, module.state_dict())
         # Only the original carries the versions of its layers.
-        same = renamed.keys() == tensors.keys()
-        unexpected = module.load_state_dict(
-            tensors if same else renamed, module.strict_loading
-        ).unexpected_keys
-        if len(unexpected) == len(renamed):
+        module.load_state_dict(
+            tensors if renamed.keys() == tensors.keys() else renamed, strict=module.strict_loading
+        )
+        if not module.strict_loading and renamed.keys().isdisjoint(module.state_dict()):
             raise KeyError("no name is the module's")
 
 
