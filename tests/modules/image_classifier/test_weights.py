@@ -121,7 +121,7 @@ def test_an_oblong_bordered_config_trains_and_older_weights_keep_their_squares(t
     quiet_trainer(max_epochs=2).fit(module, data)
     assert next(iter(data.val_dataloader()))[0].shape[1:] == (3, 48, 32)
 
-    later, saved = ImageClassifier("timm/test_resnet"), {}
+    later, saved = ImageClassifier("timm/test_resnet"), {"state_dict": {}}
     module.on_save_checkpoint(saved)
     later.on_load_checkpoint(saved)
     assert later.preprocessing == module.preprocessing

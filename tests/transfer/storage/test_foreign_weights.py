@@ -103,9 +103,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_network_is_found_however_it_was_saved(form):
-    torch.testing.assert_close(
-        dict(load(FORMS[form](NETWORK), classifier()).network.state_dict()), dict(NETWORK)
-    )
+    torch.testing.assert_close(load(FORMS[form](NETWORK), classifier()).export_weights()[0], dict(NETWORK))
     own = Own().net.state_dict()
     torch.testing.assert_close(load(FORMS[form](own), Own()).net.state_dict(), own)
 
@@ -130,7 +128,7 @@ def test_torchvisions_published_densenet_names_fit():
     published = {re.sub(r"(layer\d+\.(?:norm|conv))(\d)", r"\1.\2", name): it for name, it in tensors.items()}
     assert "features.denseblock1.denselayer1.norm.1.weight" in published
     module = load(published, ImageClassifier("torchvision/densenet121", pretrained=False))
-    torch.testing.assert_close(module.network.state_dict(), tensors)
+    torch.testing.assert_close(module.export_weights()[0], dict(tensors))
 
 
 def test_a_head_behind_dropout_and_the_saved_class_names_are_kept():
