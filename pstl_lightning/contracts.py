@@ -91,6 +91,10 @@ class TransferModule(LightningModule):
         """Return the tensors and metadata for a safetensors file."""
         return self.state_dict(), {}
 
+    def anonymise(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return one of this module's checkpoints without the private data that W&B must not get."""
+        return checkpoint
+
 
 class TransferDataModule(LightningDataModule):
     """A LightningDataModule with the hooks that ``fit`` and ``compare`` call. It is set up once a seed.

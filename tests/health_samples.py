@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from pstl_lightning.datamodules.health.cohort import Reading, read_cohort
+from pstl_lightning.datamodules.health.subject_ids import IdRules
+
 PLANTED = {"height": {"cg00000003": 1, "cg00000011": -1}, "weight": {"cg00000020": 1, "cg00000027": 1}}
 
 
@@ -51,3 +54,16 @@ class Study:
 
     def files(self, features="methylation.csv"):
         return {"features": str(self.folder / features), "outcomes": str(self.folder / "outcomes.csv")}
+
+
+def read(study, features="methylation.csv", outcomes="outcomes.csv", **options):
+    ids = IdRules(**{key: options.pop(key) for key in list(options) if key in IdRules.__annotations__})
+    return read_cohort(study.folder / features, study.folder / outcomes, Reading(ids=ids, **options))
+
+
+def betas_of(cohort):
+    return pd.DataFrame(cohort.features.values[cohort.rows], cohort.subjects, cohort.features.names)
+
+
+def inputs_of(cohort):
+    return [name for name in cohort.features.names if name not in cohort.features.unused]

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning.loggers import WandbLogger
 
 from pstl_lightning.callbacks.history import Point
+from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
 from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.methods import Row
+from pstl_lightning.transfer.storage.checkpoints import read_checkpoint
 from pstl_lightning.transfer.storage.formats import as_json, read_json, write_json
 
 
@@ -122,10 +125,17 @@ class Tracker:
         if log_model and "checkpoint" in result:
             name = self._arguments.get("checkpoint_name") or f"model-{self._run.id}"
             artifact = wandb.Artifact(name, type="model", metadata=scores)
-            artifact.add_file(str(self._folder / result["checkpoint"]), name="model.ckpt")
+            self._add_checkpoint(artifact, self._folder / result["checkpoint"], "model.ckpt")
             for stage, folder in result["stages"].items() if log_model == "all" else ():
-                artifact.add_file(str(self._folder / folder / "model.ckpt"), name=f"{stage}.ckpt")
+                self._add_checkpoint(artifact, self._folder / folder / "model.ckpt", f"{stage}.ckpt")
             self._run.log_artifact(artifact)
+
+    def _add_checkpoint(self, artifact: Any, path: Path, name: str) -> None:
+        if anonymise := overridden(module_hooks(self._config.build("model")).anonymise):
+            with artifact.new_file(name, "wb") as file:
+                torch.save(anonymise(read_checkpoint(path, "Delete it and resume again.")), file)
+        else:
+            artifact.add_file(str(path), name=name)
 
 
 def _joined(prefix: str | None, name: str) -> str:

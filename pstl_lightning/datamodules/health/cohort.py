@@ -1,19 +1,32 @@
 """Read features and outcomes, and join them by subject."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pstl_lightning.datamodules.health import leaks
+from pstl_lightning.datamodules.health.columns import CHOICES, Notation, bookkeeping, decimal_marks
 from pstl_lightning.datamodules.health.methylation import looks_like_methylation, read_methylation
-from pstl_lightning.datamodules.health.subject_ids import IdRules, find_axes, loose, match
-from pstl_lightning.datamodules.health.tables.cells import MISSING_NUMBER, examples, label, numbers
-from pstl_lightning.datamodules.health.tables.sheets import open_sheet
-from pstl_lightning.datamodules.health.tables.table import Records, Table, read_cells
+from pstl_lightning.datamodules.health.subject_ids import (
+    FileRole,
+    IdRules,
+    find_axes,
+    for_file,
+    loose,
+    match,
+    match_pseudonyms,
+    pseudonym,
+)
+from pstl_lightning.datamodules.health.table import Records, Table, probe, read_cells
+from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, examples, label, numbers
+from pstl_lightning.datamodules.tables.sheets import Layout, open_sheet
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -27,9 +40,39 @@ class Reading:
     """How the files are to be read; see ``HealthDataModule`` for the meanings."""
 
     kind: Kind | None = None
-    outcome_columns: tuple[str, ...] = ()
-    missing_values: tuple[str, ...] = ()
+    outcome_columns: Sequence[str] = ()
+    feature_columns: Sequence[str] = ()
+    missing_values: Mapping[str, Sequence[str]] = field(default_factory=dict)
     ids: IdRules = field(default_factory=IdRules)
+    sep: Any = None
+    decimal: Any = None
+    header: Any = None
+    sheet: Any = None
+    group: str | None = None
+    group_optional: bool = False
+    """Whether ``group`` is the target's, which a source from another cohort need not have."""
+
+    def table(self, path: Path, role: FileRole) -> Table:
+        """Read a survey, a methylation matrix or the outcomes."""
+        sep, header, sheet = (for_file(getattr(self, name), role) for name in ("sep", "header", "sheet"))
+        layout = Layout(
+            sep, header, None if sheet is None else str(sheet), f"{{option}}: {{{{{role}: {{value}}}}}}"
+        )
+        with open_sheet(path, f"{role} ({path})", layout) as opened:
+            kind = self.kind if role == "features" else "survey"
+            if kind == "methylation" or (kind is None and looks_like_methylation(opened)):
+                return read_methylation(opened, self.missing_values.get("*", ()))
+            return read_cells(opened)
+
+    def standardised(self, records: Records, role: FileRole, sep: str, wanted: Iterable[str]) -> Records:
+        """Return the records with the numbers and gaps of the ``wanted`` columns spelled one way."""
+        marks, values = decimal_marks(records.values, sep), records.values.copy()
+        decimal, remedy = for_file(self.decimal, role), f"decimal: {{{role}: ','}}"
+        notation = Notation(records.file, self.missing_values, decimal, remedy, marks)
+        for at in {*match(list(wanted), records.names)} - {None}:
+            assert at is not None
+            values[:, at] = notation.standardise(records.names[at], values[:, at].tolist())
+        return replace(records, values=values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,65 +83,186 @@ class Cohort:
     features: Records
     rows: NDArray[np.intp]
     """Each subject's row in ``features``, which is too large to copy into order."""
+    outcome_records: Records
     outcome_names: list[str]
     outcomes: NDArray[np.float64]
     """Subjects by outcomes, NaN where missing."""
+    families: dict[str, list[str]]
+    """By column or pattern, the name of each subject's group."""
+    groups: list[int]
+    """A number per subject, shared by those that stay on one side of a split."""
 
-    def places(self, subjects: list[str]) -> list[int]:
+    def find(self, pseudonyms: Sequence[str]) -> list[int | None]:
+        """Return each subject's place, also if another of the outcomes' id columns named it."""
+        found: list[int | None] = [None] * len(pseudonyms)
+        for given in self._pseudonyms:
+            further = match_pseudonyms(pseudonyms, given)
+            found = [new if old is None else old for old, new in zip(found, further, strict=True)]
+        return found
+
+    def places(self, subjects: Sequence[str]) -> list[int]:
         """Return the places of those of ``subjects`` that are in this cohort."""
-        return [place for place in match(subjects, self.subjects) if place is not None]
+        return [place for place in self.find(list(map(pseudonym, subjects))) if place is not None]
+
+    @cached_property
+    def _pseudonyms(self) -> list[list[str]]:
+        # A column that holds other subjects' ids, such as a twin's, is no second name.
+        others = [ids for ids in self.outcome_records.aliases.values() if not set(ids) & set(self.subjects)]
+        return [list(map(pseudonym, ids)) for ids in (self.subjects, *others)]
 
 
-def read_features(path: Path, reading: Reading) -> Table:
-    """Read a survey or a methylation matrix."""
-    with open_sheet(path, f"features ({path})") as sheet:
-        if reading.kind == "methylation" or (reading.kind is None and looks_like_methylation(sheet)):
-            return read_methylation(sheet, reading.missing_values)
-        return read_cells(sheet)
-
-
-def read_new_subjects(path: Path, reading: Reading, names: list[str]) -> Records:
-    """Read features that have no outcomes: the ``names`` that a network reads show the orientation."""
-    table = read_features(path, reading)
-    axes = reading.ids.axes(table, features=True)
+def read_new_subjects(path: Path, reading: Reading, names: list[str], id_column: str = "") -> Records:
+    """Read features that have no outcomes. The ``names`` that a network reads show the orientation."""
+    table = reading.table(path, "features")
+    names = list(map(probe, names)) if table.values.dtype != object else names
     across, down = (
-        sum(at is not None for at in match(names, side)) for side in (table.header, table.row_names)
+        sum(at is not None for at in match(names, list(map(probe, side))))
+        for side in (table.header, table.row_names)
     )
-    axis = next((axis for axis in axes if (axis.column is None) == (down > across)), axes[0])
-    records = table.records(axis, reading.missing_values)
+    axes = reading.ids.axes(table, "features")
+    axes = [axis for axis in axes if (axis.column is None) == (down > across)] or axes
+    axis = next((axis for axis in axes if id_column and loose(axis.name) == loose(id_column)), axes[0])
+    if not axis.chosen and axis.name and match([axis.name], names) != [None]:
+        raise InputError(f"{table.file} has no column of subject ids. Add one, or name it with id_column.")
+    records = table.records(axis)
     rows = list(reading.ids.subjects(records).values())
-    if len(rows) == len(records.ids):
-        return records
-    log.warning("%s: id_pattern leaves out %d subject(s).", records.file, len(records.ids) - len(rows))
-    return replace(records, ids=[records.ids[row] for row in rows], values=records.values[rows])
+    left_out = len(axis.ids) - len(rows)
+    log.warning(
+        "%s: %d subjects, named by its %s; %d other row(s) left out.", table.file, len(rows), axis, left_out
+    )
+    records = records.take(rows)
+    return records if records.methylation else reading.standardised(records, "features", table.sep, names)
 
 
 def read_cohort(features_path: Path, outcomes_path: Path, reading: Reading) -> Cohort:
-    """Read both files, and join them by subject."""
-    with open_sheet(outcomes_path, f"outcomes ({outcomes_path})") as sheet:
-        outcome_table = read_cells(sheet)
-    feature_table = read_features(features_path, reading)
+    """Read both files, join them by subject, and say what is left out."""
+    outcome_table, feature_table = (
+        reading.table(outcomes_path, "outcomes"),
+        reading.table(features_path, "features"),
+    )
     left, right = find_axes(feature_table, outcome_table, reading.ids)
-    features = feature_table.records(left, reading.missing_values)
-    outcomes = outcome_table.records(right, reading.missing_values)
+    features = _screened(feature_table.records(left), "feature_columns", reading)
+    outcomes = _screened(outcome_table.records(right), "outcome_columns", reading)
     feature_rows, outcome_rows = reading.ids.subjects(features), reading.ids.subjects(outcomes)
     subjects, rows = _join(features, feature_rows, outcomes, outcome_rows)
-    names, values = _outcome_values(
-        outcomes, [outcome_rows[name] for name in subjects], reading.outcome_columns
+    places = [outcome_rows[name] for name in subjects]
+    _drop_unmatched(features, feature_rows, rows.tolist(), "outcomes")
+    _drop_unmatched(outcomes, outcome_rows, places, "features")
+
+    outcomes = reading.standardised(outcomes.take(places), "outcomes", outcome_table.sep, _used(outcomes))
+    names, values = _outcome_values(outcomes, reading.outcome_columns)
+    if not features.methylation:
+        features, rows = features.take(rows.tolist()), np.arange(len(rows))
+        features = reading.standardised(features, "features", feature_table.sep, _used(features))
+    empty, lack = _without_values(features, rows)
+    unmeasured = np.isnan(values).all(axis=1)
+    features.dropped.update({features.ids[row]: lack for row in rows[empty]})
+    outcomes.dropped.update({outcomes.ids[row]: "no outcome" for row in np.flatnonzero(unmeasured)})
+    kept = np.flatnonzero(~empty & ~unmeasured).tolist()
+    if not kept:
+        raise InputError(f"No subject has values in both {features.file} and {outcomes.file}. Check them.")
+    subjects, rows, values, outcomes = (
+        [subjects[at] for at in kept],
+        rows[kept],
+        values[kept],
+        outcomes.take(kept),
+    )
+    features.unused.update(leaks.outcome_copies(features, rows, names, values))
+
+    log.warning(
+        "%s: %d subjects matched by id, of %d in its %s and %d in the %s of %s.",
+        *(features.file, len(places), len(feature_rows), left, len(outcome_rows), right, outcomes.file),
+    )
+    _report(features)
+    _report(outcomes)
+    log.warning("%s: %d outcome(s): %s.", outcomes.file, len(names), examples(names, 10))
+    return Cohort(
+        subjects,
+        features,
+        rows,
+        outcomes,
+        names,
+        values,
+        *_groups(subjects, features, rows, outcomes, reading),
     )
 
-    usable = ~np.isnan(values).all(axis=1)
+
+def _drop_unmatched(records: Records, subjects: dict[str, int], matched: list[int], other: str) -> None:
+    named = set(subjects.values())
+    for row in sorted(set(range(len(records.ids))) - set(matched)):
+        records.dropped[records.ids[row]] = f"not in the {other}" if row in named else "id_pattern"
+
+
+def _without_values(features: Records, rows: NDArray[np.intp]) -> tuple[NDArray[np.bool_], str]:
+    """Return which of these rows are failed arrays or blank surveys, and that in words."""
     if features.methylation:
-        usable &= ~np.isnan(np.fmax.reduce(features.values, axis=1))[rows]
-    else:
-        features = _without(features, names)
-    log.warning(
-        "%s: %d subjects matched by id, of %d there and %d in %s%s.",
-        *(features.file, len(subjects), len(feature_rows), len(outcome_rows), outcomes.file),
-        "" if usable.all() else f"; {(~usable).sum()} of them are left out, having no values in one file",
-    )
-    kept = [subjects[at] for at in np.flatnonzero(usable)]
-    return Cohort(kept, features, rows[usable], names, values[usable])
+        blocks = np.array_split(features.values, 64, axis=1)
+        given = np.sum([np.count_nonzero(~np.isnan(block), axis=1) for block in blocks], axis=0)[rows]
+        return (given == 0) | (given < np.median(given) / 2), "most of its betas are missing"
+    asked = [at for at, name in enumerate(features.names) if name not in features.unused]
+    return (features.values[rows][:, asked] == "").all(1) & bool(asked), "no answers"
+
+
+def _used(records: Records) -> list[str]:
+    return [name for name in records.names if name not in records.unused]
+
+
+def _screened(records: Records, option: str, reading: Reading) -> Records:
+    """Mark the columns that the user did not choose or, without a choice, those that measure nothing."""
+    chosen = getattr(reading, option)
+    places = match(chosen, records.names)
+    if absent := [name for name, place in zip(chosen, places, strict=True) if place is None]:
+        raise InputError(
+            f"{option}: {records.file} has no {examples(absent)}. "
+            f"Its columns start {examples(records.names)}."
+        )
+    if chosen:
+        wanted = set(places)
+        unused = {name: option for at, name in enumerate(records.names) if at not in wanted}
+        return replace(records, unused=unused)
+    if not records.methylation:
+        records.unused.update(bookkeeping(records.names, records.values, records.ids, records.id_column))
+        if reading.group and (at := match([reading.group], records.names)[0]) is not None:
+            records.unused[records.names[at]] = "group"
+    return records
+
+
+def _report(records: Records) -> None:
+    """Give counts and no ids, since trackers keep what a run prints."""
+    for reason, count in Counter(records.dropped.values()).items():
+        log.warning("%s: leaving out %d row(s): %s.", records.file, count, reason)
+    columns = defaultdict(list)
+    for name, reason in records.unused.items():
+        columns[reason].append(name)
+    for reason, names in columns.items():
+        shown = "" if records.methylation else f": {examples(names, 10)}"
+        log.warning("%s: leaving out %d column(s) (%s)%s.", records.file, len(names), reason, shown)
+
+
+def _groups(
+    subjects: list[str], features: Records, rows: NDArray[np.intp], outcomes: Records, reading: Reading
+) -> tuple[dict[str, list[str]], list[int]]:
+    tables = [outcomes] if features.methylation else [outcomes, features.take(rows.tolist())]
+    families = leaks.people(tables)
+    if reading.group and (named := leaks.families(reading.group, subjects, tables)):
+        families[reading.group] = named
+    elif reading.group and not reading.group_optional:
+        raise InputError(
+            f"group: {reading.group!r} is no column of {outcomes.file}, and as a pattern it matches no id, "
+            f"such as {examples(subjects)}. Correct it, or add the column."
+        )
+    pairs = leaks.near_identical(features.values, rows) if features.methylation else []
+    groups = leaks.link(len(subjects), list(families.values()), pairs)
+    if sizes := [size for size in Counter(groups).values() if size > 1]:
+        causes = ", ".join([*map(repr, families), *["near-identical profiles"] * bool(pairs)])
+        log.warning(
+            "%s: keeping %d subjects together in %d group(s), by %s.",
+            features.file,
+            sum(sizes),
+            len(sizes),
+            causes,
+        )
+    return families, groups
 
 
 def _join(
@@ -119,51 +283,30 @@ def _join(
     return list(found), np.array([feature_rows[name] for name in found.values()], dtype=np.intp)
 
 
-def _outcome_values(
-    outcomes: Records, rows: list[int], chosen: tuple[str, ...]
-) -> tuple[list[str], NDArray[np.float64]]:
-    places = match(chosen, outcomes.names)
-    if absent := [name for name, place in zip(chosen, places, strict=True) if place is None]:
-        raise InputError(
-            f"outcome_columns: {outcomes.file} has no {examples(absent)}. "
-            f"Its columns start {examples(outcomes.names)}."
-        )
-    columns, texts = {}, []
-    for place in [place for place in places if place is not None] or range(len(outcomes.names)):
-        name, cells = outcomes.names[place], list(outcomes.values[rows, place])
+def _outcome_values(outcomes: Records, chosen: Sequence[str]) -> tuple[list[str], NDArray[np.float64]]:
+    columns = {}
+    for place in match(chosen or _used(outcomes), outcomes.names):
+        assert place is not None
+        name, cells = outcomes.names[place], list(outcomes.values[:, place])
         values = numbers(_YES_NO.get(label(cell), cell) for cell in cells)
         odd = [
             at for at, cell in enumerate(cells) if np.isnan(values[at]) and label(cell) not in MISSING_NUMBER
         ]
-        if odd and (chosen or not np.isnan(values).all()):
+        # Free text and lists of choices hold a lone number now and then.
+        words = np.isfinite(values).sum() < len(odd) / 3 or all(CHOICES.fullmatch(cells[at]) for at in odd)
+        if odd and (chosen or not words):
             raise InputError(
-                f"{outcomes.file}: {cells[odd[0]][:40]!r} (subject {outcomes.ids[rows[odd[0]]]!r}, "
+                f"{outcomes.file}: {cells[odd[0]][:40]!r} (subject {outcomes.ids[odd[0]]!r}, "
                 f"column {name!r}) is no number. Correct it, list it under missing_values, "
                 "or choose outcome_columns."
             )
-        if np.isnan(values).all():
-            texts.append(name)
+        if odd or np.isnan(values).all():
+            outcomes.unused[name] = "no numbers"
         else:
             columns[name] = values
     if not columns:
         raise InputError(
-            f"{outcomes.file} has no column of numbers, only {examples(texts)}. Code them as numbers."
-        )
-    if texts:
-        log.warning(
-            "%s: leaving out %d column(s) with no numbers: %s.", outcomes.file, len(texts), examples(texts)
+            f"{outcomes.file} has no column of numbers, only {examples(outcomes.unused)}. "
+            "Code them as numbers, or choose outcome_columns."
         )
     return list(columns), np.stack(list(columns.values()), axis=1)
-
-
-def _without(survey: Records, outcomes: list[str]) -> Records:
-    """Drop the survey's copies of the outcomes, which would give the answers away."""
-    copies = set(match(outcomes, survey.names)) - {None}
-    if not copies:
-        return survey
-    names = [name for at, name in enumerate(survey.names) if at in copies]
-    log.warning(
-        "%s: leaving out %d column(s) that are outcomes: %s.", survey.file, len(names), examples(names)
-    )
-    kept = [at for at in range(len(survey.names)) if at not in copies]
-    return replace(survey, names=[survey.names[at] for at in kept], values=survey.values[:, kept])

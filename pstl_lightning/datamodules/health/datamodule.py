@@ -1,7 +1,10 @@
 """The DataModule of the health domain."""
 
 import copy
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -13,21 +16,29 @@ from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.health.cohort import Cohort, Reading, read_cohort, read_new_subjects
 from pstl_lightning.datamodules.health.dataset import SubjectDataset
 from pstl_lightning.datamodules.health.encoders import Singles
-from pstl_lightning.datamodules.health.matching import check_features, check_subjects, outcomes_of
-from pstl_lightning.datamodules.health.preparation import Doubles, Preparation, State
+from pstl_lightning.datamodules.health.listing import write_lists
+from pstl_lightning.datamodules.health.matching import (
+    check_answers,
+    check_features,
+    judge_subjects,
+    may_have_trained,
+    outcomes_of,
+)
+from pstl_lightning.datamodules.health.preparation import Doubles, Origin, Preparation, State
 from pstl_lightning.datamodules.health.splits import SplitSizes, SubjectSplit
-from pstl_lightning.datamodules.health.subject_ids import IdRules
+from pstl_lightning.datamodules.health.subject_ids import FileRole, IdRules
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
 from pstl_lightning.seeding import run_seed
 
 Part = Literal["fit", "val", "training", "test", "held_out"]
+Mark = Literal[".", ","]
 
 
 @runtime_checkable
 class OutcomeNetwork(Protocol):
-    """A module with the preparation that it was built for, if any, and the subjects it has learnt from."""
+    """A module with the preparation that it was built for, if any, and its subjects' pseudonyms."""
 
     built_for: Preparation | None
     trained_on: list[str]
@@ -52,11 +63,25 @@ class HealthDataModule(TransferDataModule):
         outcome_columns: The outcomes to predict. Default: every column of numbers.
         kind: What ``features`` is. Default: methylation if it names CpGs or holds only betas.
         subjects_in: Where ``features`` has its subjects. Default: wherever the outcomes' ids are found.
-        id_column: The column of subject ids. Default: the one that the two files share.
+        id_column: The column of subject ids. Default: the one that the two files share. This, ``sep``,
+            ``decimal``, ``header`` and ``sheet`` also take a value per file: ``{features: a, outcomes: b}``.
         id_pattern: A regular expression whose first group is the part of an id that names the subject. Ids
             that do not start with it are left out.
-        missing_values: Further spellings of a missing value, such as -9 or refused.
+        missing_values: Further spellings of a missing value, such as ``[-9, refused]``, or by column:
+            ``{drinks: [99], '*': [refused]}``. A column's empty list says that its odd values are real.
         max_absent: The largest share of a checkpoint's CpGs or questions that other subjects' data may lack.
+        feature_columns: The questions to read. Default: all but ids, dates, free text and copies of outcomes.
+        sep: The character between a text file's cells. Default: the one that splits its lines alike.
+        decimal: The decimal mark of columns that could be read with either.
+        header: The row that names the columns, counted from 1. Default: the first below any titles.
+        sheet: The name of a workbook's sheet. Default: its only table.
+        group: What keeps families or one patient's samples on one side of the split: a column, or a regular
+            expression whose first group is cut from the ids.
+        new_cohort: Whether exported weights, which list no subjects, were trained on none of these.
+
+    Example::
+
+        data = HealthDataModule("betas.csv.gz", "lab.xlsx", sheet="visit 1", group="household")
     """
 
     def __init__(
@@ -74,10 +99,17 @@ class HealthDataModule(TransferDataModule):
         outcome_columns: list[str] | None = None,
         kind: Literal["survey", "methylation"] | None = None,
         subjects_in: Literal["rows", "columns"] | None = None,
-        id_column: str | None = None,
+        id_column: dict[FileRole, str] | str | None = None,
         id_pattern: str | None = None,
-        missing_values: list[str | float] | None = None,
+        missing_values: dict[str, list[str | float]] | list[str | float] | None = None,
         max_absent: float = 0.2,
+        feature_columns: list[str] | None = None,
+        sep: dict[FileRole, str] | str | None = None,
+        decimal: dict[FileRole, Mark] | Mark | None = None,
+        header: dict[FileRole, int] | int | None = None,
+        sheet: dict[FileRole, str | int] | str | int | None = None,
+        group: str | None = None,
+        new_cohort: bool = False,
     ) -> None:
         super().__init__()
         for name, value, low, high in (
@@ -91,13 +123,20 @@ class HealthDataModule(TransferDataModule):
                 raise InputError(f"{name} must lie between {low} and {high}, not {value}.")
         self.features, self.outcomes = features, outcomes
         self.components, self.input_noise, self.batch_size = components, input_noise, batch_size
-        self.max_absent = max_absent
+        self.max_absent, self.new_cohort = max_absent, new_cohort
         self.sizes = SplitSizes(split, train_size, test_size, val_split)
+        codes = missing_values if isinstance(missing_values, dict) else {"*": missing_values or []}
         self.reading = Reading(
             kind,
-            tuple(outcome_columns or ()),
-            tuple(map(str, missing_values or ())),
+            outcome_columns or (),
+            feature_columns or (),
+            {column: list(map(str, words)) for column, words in codes.items()},
             IdRules(id_column, id_pattern, subjects_in),
+            sep,
+            decimal,
+            header,
+            sheet,
+            group,
         )
         self.seed = run_seed()
         self.split_seed = self.seed if split_seed is None else split_seed
@@ -113,6 +152,12 @@ class HealthDataModule(TransferDataModule):
             if "split" in vars(source):
                 raise InputError("The source is already split. Call pair_with before using either one.")
             self.source, source._target = source, self
+            if (group := self.reading.group or source.reading.group) is None:
+                return
+            for data in (self, source):
+                if data.reading.group is None:
+                    data.reading = replace(data.reading, group=group, group_optional=data is source)
+                    vars(data).pop("cohort", None)
 
     def setup(self, stage: str) -> None:
         """Read and check the files. Nothing is fitted yet, since Lightning loads a checkpoint after this."""
@@ -131,16 +176,50 @@ class HealthDataModule(TransferDataModule):
 
     @cached_property
     def split(self) -> SubjectSplit:
-        given = self.cohort.subjects, self.split_seed, self.cohort.features.file
-        return self.sizes.follow(self._target.split, *given) if self._target else self.sizes.draw(*given)
+        """The subjects of each role: a checkpoint's if one was loaded, else drawn at first use."""
+        if self._preparation is not None:
+            return self.split_of(self._preparation)
+        if self._target is None:
+            return self.sizes.draw(self.cohort, self.split_seed)
+        return self.sizes.follow(self.cohort, self._target.cohort, self._target.split, self.split_seed)
+
+    def split_of(self, preparation: Preparation) -> SubjectSplit:
+        """Return the roles that this cohort's subjects had when ``preparation`` was fitted."""
+        cohort, origin = self.cohort, preparation.origin
+        if preparation.split is not None:
+            return preparation.split.renamed(
+                lambda role: dict.fromkeys(cohort.subjects[at] for at in cohort.find(role) if at is not None)
+            )
+        # An export lists nobody, but its seed draws the same split from the same cohort.
+        with suppress(InputError):
+            if origin.agrees(Origin.of(cohort, split := self.sizes.draw(cohort, origin.seed), origin.seed)):
+                return split
+        if may_have_trained(preparation, cohort) and not self.new_cohort:
+            raise InputError(
+                f"These weights may have been trained on the subjects of {cohort.features.file}, and an "
+                "export does not say on which. Give the checkpoint, or the files and sizes that trained "
+                "them. If these subjects are all new, set new_cohort: true."
+            )
+        return SubjectSplit([], [], [], [])
 
     @property
     def preparation(self) -> Preparation:
         """The split, encoder and scales: a checkpoint's if one was loaded, else fitted at first use."""
         if self._preparation is None:
-            fitted = Preparation.fit(self.cohort, self.split, self.components, self.split_seed)
-            self._preparation, self._inputs = fitted
+            self._preparation, self._inputs = self._fit(with_val=False)
         return self._preparation
+
+    @cached_property
+    def without_validation(self) -> "HealthDataModule":
+        """A copy that is prepared on the validation subjects too, for methods that validate on nobody."""
+        view = copy.copy(self)
+        view._preparation, view._inputs = self._fit(with_val=True)
+        return view
+
+    def _fit(self, with_val: bool) -> tuple[Preparation, Singles]:
+        leader = self._target or self
+        origin = Origin.of(leader.cohort, leader.split, leader.split_seed, self.cohort.features.id_column)
+        return Preparation.fit(self.cohort, self.split, self.components, origin, with_val)
 
     def seen_by(self, module: object) -> "HealthDataModule":
         """Return a copy with the inputs that a trained network knows, which never tests on its subjects."""
@@ -153,7 +232,11 @@ class HealthDataModule(TransferDataModule):
 
     def _use(self, preparation: Preparation) -> None:
         if self._preparation is None or self._preparation.identity != preparation.identity:
-            self._preparation, self.split, self._inputs = preparation, preparation.split, None
+            self._inputs = None
+        if self._preparation is not preparation:
+            for name in ("split", "without_validation"):
+                vars(self).pop(name, None)
+        self._preparation = preparation
 
     def state_dict(self) -> State:
         return self.preparation.state
@@ -163,11 +246,13 @@ class HealthDataModule(TransferDataModule):
 
     def places(self, part: Part) -> list[int]:
         """Return where in the cohort the subjects of ``part`` are. In another cohort, all are held out."""
-        split = self.preparation.split
-        places = self.cohort.places(getattr(split, part))
+        cohort = self.cohort
+        places = cohort.places(getattr(self.split, part))
         if part == "held_out" or (part == "test" and not places):
-            known = {*self.cohort.places(split.training), *self.cohort.places(self._trained_on), *places}
-            places += [place for place in range(len(self.cohort.subjects)) if place not in known]
+            barred, listed = self.groups_of(self.split, self._trained_on), set(places)
+            places += [
+                at for at, group in enumerate(cohort.groups) if group not in barred and at not in listed
+            ]
         if not places:
             raise InputError(
                 f"{self.cohort.features.file} has none of the checkpoint's {part} subjects. "
@@ -175,11 +260,29 @@ class HealthDataModule(TransferDataModule):
             )
         return places
 
+    def groups_of(self, split: SubjectSplit, trained_on: list[str]) -> set[int]:
+        """Return the groups with a training subject of ``split``, or one of the pseudonyms ``trained_on``."""
+        places = [*self.cohort.places(split.training), *self.cohort.find(trained_on)]
+        return {self.cohort.groups[place] for place in places if place is not None}
+
+    def write_lists(self, folder: Path) -> None:
+        """Write which subjects and columns were used, and why the others were not."""
+        used = {"data": self, "source": self.source}
+        write_lists(
+            folder,
+            {
+                name: (it.cohort, it.split, it._preparation)
+                for name, it in used.items()
+                if it and it._preparation
+            },
+        )
+
     def arrays(self, part: Part) -> tuple[Singles, Doubles]:
         """Return the inputs of ``part``, and its outcomes in their own units with NaN where missing."""
         preparation, cohort = self.preparation, self.cohort
         if self._inputs is None:
             check_features(preparation, cohort.features, self.max_absent)
+            check_answers(preparation, cohort.features)
             self._inputs = preparation.inputs(cohort.features, cohort.rows)
         places = self.places(part)
         return self._inputs[places], outcomes_of(preparation, cohort)[places]
@@ -200,13 +303,13 @@ class HealthDataModule(TransferDataModule):
     def predict_dataloader(self) -> DataLoader[Any]:
         """Return every subject of ``features``, in the file's order."""
         preparation = self.seen_by(self._running_module).preparation
-        records = read_new_subjects(
-            find_data(self.features, "features"), self.reading, preparation.encoder.names
-        )
+        path, names = find_data(self.features, "features"), preparation.encoder.names
+        records = read_new_subjects(path, self.reading, names, preparation.origin.id_column)
         check_features(preparation, records, self.max_absent)
-        check_subjects(preparation, records, self.max_absent)
+        empty, warnings = judge_subjects(preparation, records, self.max_absent)
         inputs = preparation.inputs(records, np.arange(len(records.ids)))
-        return _in_order(SubjectDataset(torch.from_numpy(inputs), records.ids))
+        inputs[empty] = np.nan
+        return _in_order(SubjectDataset(torch.from_numpy(inputs), records.ids, warnings=warnings))
 
     def _dataset(self, part: Part, noise: float = 0.0) -> SubjectDataset:
         inputs, outcomes = self.arrays(part)

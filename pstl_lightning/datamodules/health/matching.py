@@ -5,18 +5,18 @@ import logging
 import numpy as np
 
 from pstl_lightning.datamodules.health.cohort import Cohort
-from pstl_lightning.datamodules.health.encoders import Singles
-from pstl_lightning.datamodules.health.preparation import Doubles, Preparation, fit_ridge
+from pstl_lightning.datamodules.health.encoders import Singles, SurveyCode
+from pstl_lightning.datamodules.health.preparation import Doubles, Preparation, fit_ridge, pseudonyms
 from pstl_lightning.datamodules.health.subject_ids import match
-from pstl_lightning.datamodules.health.tables.cells import examples
-from pstl_lightning.datamodules.health.tables.table import Records
+from pstl_lightning.datamodules.health.table import Records
+from pstl_lightning.datamodules.tables.cells import examples
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
 
 FEWEST_TO_BRIDGE = 10
 MOST_GAPS = 0.5
-"""The share of its CpGs that one new subject may lack, unless ``max_absent`` allows more."""
+"""The share of its inputs that a subject may lack and be predicted, unless ``max_absent`` allows more."""
 
 
 def check_features(preparation: Preparation, records: Records, max_absent: float) -> None:
@@ -37,25 +37,52 @@ def check_features(preparation: Preparation, records: Records, max_absent: float
             f"{said}. Train on the {things} that both have, or raise max_absent from {max_absent:g}."
         )
     if absent:
-        log.warning("%s. They count as missing values.", said)
+        log.warning("%s. They count as missing.", said)
 
 
-def check_subjects(preparation: Preparation, records: Records, max_absent: float) -> None:
-    """Refuse a failed array, which would be predicted as an average subject."""
-    if not records.methylation:
-        return
-    names = preparation.encoder.names
-    used = np.zeros(len(records.names), dtype=bool)
-    used[[column for column in match(names, records.names) if column is not None]] = True
-    gaps = 1 - np.array([(used & ~np.isnan(betas)).sum() for betas in records.values]) / len(names)
-    most = max(MOST_GAPS, max_absent)
-    if failed := [records.ids[row] for row in np.flatnonzero(gaps > most)]:
+def judge_subjects(
+    preparation: Preparation, records: Records, max_absent: float
+) -> tuple[list[bool], list[str]]:
+    """Return who has too little to be told from an average subject, and a warning for each subject."""
+    doubts = preparation.doubts(records)
+    empty = [share == 1 or share > max(MOST_GAPS, max_absent) for share, _ in doubts]
+    notes = [
+        f"not predicted; {note}" if blank else note for blank, (_, note) in zip(empty, doubts, strict=True)
+    ]
+    if all(empty):
         raise InputError(
-            f"{records.file}: {len(failed)} subject(s) lack over {most:.0%} of the CpGs, such as "
-            f"{examples(failed)}. Remove them, or raise max_absent."
+            f"{records.file}: no subject has enough that the model knows ({doubts[0][1][:200]}). "
+            "Code the answers as in training, or raise max_absent."
         )
-    if sparse := [records.ids[row] for row in np.flatnonzero(gaps > max_absent)]:
-        log.warning("%s: %s lack over %.0f%% of the CpGs.", records.file, examples(sparse), 100 * max_absent)
+    if any(notes):
+        log.warning(
+            "%s: %d subject(s) have missing or unknown inputs, and %d have too few to predict. "
+            "The column 'warning' says which.",
+            records.file,
+            sum(map(bool, notes)),
+            sum(empty),
+        )
+    return empty, notes
+
+
+def check_answers(preparation: Preparation, records: Records) -> None:
+    """Refuse to score a survey in which a question is coded otherwise than in training."""
+    if not records.methylation:
+        assert isinstance(preparation.encoder, SurveyCode)
+        if recoded := preparation.encoder.recoded(records, preparation.columns(records)):
+            raise InputError(
+                f"{records.file}: the model knows none of the answers to {examples(recoded)}. "
+                "Code them as in training, or remove the column."
+            )
+
+
+def may_have_trained(preparation: Preparation, cohort: Cohort) -> bool:
+    """Tell whether most of the least and greatest outcomes that were trained on occur in this cohort."""
+    scales, found = preparation.scales, []
+    for low, span, at in zip(scales.low, scales.span, match(scales.names, cohort.outcome_names), strict=True):
+        if at is not None:
+            found += [np.isclose(cohort.outcomes[:, at], end, 1e-9, 1e-12).any() for end in (low, low + span)]
+    return bool(sum(found) > len(found) / 2)
 
 
 def outcomes_of(preparation: Preparation, cohort: Cohort) -> Doubles:
@@ -82,7 +109,9 @@ def bridge(
             or len(old.absent(records)) > len(old.encoder.names) / 2
         ):
             continue
-        shared = {at: place for at, place in enumerate(match(subjects, cohort.subjects)) if place is not None}
+        shared = {
+            at: place for at, place in enumerate(cohort.find(pseudonyms(subjects))) if place is not None
+        }
         if len(shared) >= FEWEST_TO_BRIDGE:
             theirs = old.inputs(records, cohort.rows[list(shared.values())])
             return fit_ridge(inputs[list(shared)], theirs)[:2]

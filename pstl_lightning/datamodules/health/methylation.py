@@ -2,22 +2,28 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pstl_lightning.datamodules.health.tables.cells import MISSING_NUMBER, examples, is_number, numbers, tidy
-from pstl_lightning.datamodules.health.tables.sheets import Sheet
-from pstl_lightning.datamodules.health.tables.table import Axis, Table, id_columns
+from pstl_lightning.datamodules.health.formats import geo_samples
+from pstl_lightning.datamodules.health.table import SUMMARY, Axis, Table, id_columns
+from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, examples, is_number, numbers, tidy
+from pstl_lightning.datamodules.tables.sheets import Sheet
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
 
 Betas = NDArray[np.float32]
-_CPG = re.compile(r"(cg|cpg[\W_]?)\d+(_\w+)?|ch\.\w+\.\w+|chr\w+[:_.-]\d+([:_.-]\d+)?", re.IGNORECASE)
+CPG = re.compile(r"(cg|cpg[\W_]?)\d+(_\w+)?|ch\.\w+\.\w+|chr\w+[:_.-]\d+([:_.-]\d+)?", re.IGNORECASE)
+MOST_P = 0.05
+"""The largest detection p-value of a probe that worked, as in GenomeStudio."""
+_P_VALUE = re.compile(
+    r"[\W_]*(detection[\W_]*p([\W_]?val(ue)?s?)?|(?<![a-z])p[\W_]?val(ue)?s?)(\W\d+)?$", re.I
+)
 _ANNOTATION = re.compile(
     r".*(detection|p[\W_]?val).*|unnamed: \d+|chr|chrom(osome)?|pos(ition)?|start|end|mapinfo|index|targetid"
     r"|genomic.coordinate|gene([\W_]?(name|symbol|id))?|",
@@ -29,16 +35,19 @@ _INTENSITY = re.compile(r"signal|intensit|methylated", re.IGNORECASE)
 
 def looks_like_methylation(sheet: Sheet) -> bool:
     """Tell a methylation matrix from a survey by its CpG names or, without them, by its values."""
-    if sheet.samples or _mostly_cpgs(sheet.header) or _cpg_column(sheet) is not None:
+    if sheet.preamble or _mostly_cpgs(sheet.header) or _cpg_column(sheet) is not None:
         return True
     values = numbers(cell.strip().replace(",", ".") for row in sheet.head[:8] for cell in row[1:])
-    return len(sheet.header) > 20 and bool(np.mean((values > 0) & (values < 1)) > 0.8)
+    return len(sheet.header) > 20 and bool(((values > 0) & (values < 1)).sum() > 0.8 * len(values))
 
 
 def read_methylation(sheet: Sheet, missing: Sequence[str] = ()) -> Table:
     """Read betas or M-values, with CpGs in rows or in columns, and return betas."""
     if not sheet.head:
-        raise InputError(f"{sheet.file} has a header and no rows. Use the file that holds the betas.")
+        raise InputError(
+            f"{sheet.file} has a header and no rows. Give the file that holds the betas, "
+            "which GEO may list as a supplement."
+        )
     header = [_BETA_SUFFIX.sub("", name) for name in sheet.header]
     cpg_column, cpgs_in_header = _cpg_column(sheet), _mostly_cpgs(header)
     if cpg_column is not None and cpgs_in_header:
@@ -48,9 +57,15 @@ def read_methylation(sheet: Sheet, missing: Sequence[str] = ()) -> Table:
         )
     gaps = MISSING_NUMBER | {tidy(word).casefold() for word in missing}
     if cpgs_in_header:
-        labels = [column for column, name in enumerate(header) if not _CPG.fullmatch(name)]
+        labels = [column for column, name in enumerate(header) if not CPG.fullmatch(name)]
     else:
-        labels = [column for column in range(len(header)) if _holds_labels(sheet, column, gaps)]
+        # A GenomeStudio report has intensities and more beside each sample's AVG_Beta.
+        report = {at for at, name in enumerate(sheet.header) if name.casefold().endswith(".avg_beta")}
+        labels = [
+            at
+            for at in range(len(header))
+            if (at not in report if report else _holds_labels(sheet, at, gaps))
+        ]
         labels = sorted({*labels, cpg_column or 0})
     columns = sorted(set(range(len(header))) - set(labels))
     if (
@@ -71,19 +86,38 @@ def read_methylation(sheet: Sheet, missing: Sequence[str] = ()) -> Table:
             "Normalise them first, with minfi or sesame for example."
         )
 
-    texts, values = _read_blocks(sheet, labels, columns, gaps)
-    names = texts[cpg_column] if cpg_column is not None else texts[labels[0]]
+    if cpg_column is not None:
+        labels = [cpg_column]
+    p_values = {} if cpgs_in_header else _p_value_columns(header, columns)
+    texts, values = _read_blocks(sheet, labels, columns, p_values, gaps)
+    names = texts[labels[0]]
     _to_betas(values, names, [header[column] for column in columns], sheet.file)
     axes = [] if cpg_column is not None else id_columns(header, texts)
     if not cpgs_in_header:
         names = axes[0].ids if axes else names
-        axes.append(Axis([header[column] for column in columns]))
+        ids = [header[column] for column in columns]
+        axes.append(Axis(ids))
+        if sheet.preamble:
+            samples = geo_samples(sheet.preamble, sheet.file)
+            if "title" in samples:
+                titles = dict(samples.iloc[:, [0, list(samples).index("title")]].to_numpy())
+                axes.append(Axis([titles.get(name, "") for name in ids], name="title"))
     return Table(sheet.file, header, values, axes, names, columns)
+
+
+def _p_value_columns(header: list[str], columns: list[int]) -> dict[int, int]:
+    """Return each sample's column of detection p-values: the one named for it, else the one after it."""
+    samples, found = {header[column]: column for column in columns}, {}
+    for at, name in enumerate(header):
+        if hit := _P_VALUE.search(name):
+            sample = samples.get(name[: hit.start()], at - 1)
+            found[sample] = at
+    return {sample: found[sample] for sample in columns if sample in found}
 
 
 def _mostly_cpgs(names: list[str]) -> bool:
     sample = names[:: 1 + len(names) // 1000]
-    return sum(bool(_CPG.fullmatch(name.strip())) for name in sample) >= max(1, len(sample) / 2)
+    return sum(bool(CPG.fullmatch(name.strip())) for name in sample) >= max(1, len(sample) / 2)
 
 
 def _cpg_column(sheet: Sheet) -> int | None:
@@ -104,48 +138,77 @@ def _exceeds(sheet: Sheet, columns: list[int]) -> bool:
 
 
 def _read_blocks(
-    sheet: Sheet, labels: list[int], columns: list[int], gaps: frozenset[str]
+    sheet: Sheet, labels: list[int], columns: list[int], p_values: Mapping[int, int], gaps: frozenset[str]
 ) -> tuple[dict[int, list[str]], Betas]:
     texts: dict[int, list[str]] = {column: [] for column in labels}
-    parts = []
-    wanted = np.zeros(len(sheet.header), dtype=bool)
-    wanted[columns] = True
-    codes = numbers(gaps)
-    for block in sheet.blocks:
-        cells = block.flatten().filter(pa.array(np.tile(wanted, len(block))))
-        names = {at: [tidy(cell) for cell in pc.list_element(block, at).to_pylist()] for at in labels}
+    parts, failed = [], 0
+    read = np.array(sorted({*columns, *p_values.values()}))
+    betas, tested, tests = (
+        np.searchsorted(read, [*wanted]) for wanted in (columns, p_values, p_values.values())
+    )
+    codes = [code for code in numbers(gaps).astype(np.float32) if not np.isnan(code)]
+    for block in sheet.blocks():
         try:
-            values = _parse(cells, gaps).reshape(len(block), len(columns))
+            values = _parse(block, len(sheet.header), read, gaps)
         except pa.ArrowInvalid as error:
-            raise _no_number(sheet, block, columns, gaps) from error
-        values[np.isin(values, codes[~np.isnan(codes)].astype(np.float32))] = np.nan
-        named = np.array([any(row) for row in zip(*names.values(), strict=True)], dtype=bool)
+            raise _no_number(sheet, block, read, gaps) from error
+        for code in codes:
+            values[values == code] = np.nan
+        if p_values:
+            undetected = values[:, tests] > MOST_P
+            values[:, tested] = np.where(undetected, np.nan, values[:, tested])
+            values, failed = values[:, betas], failed + int(undetected.sum())
+        names = {
+            at: [tidy(cell).strip('"') for cell in pc.list_element(block, at).to_pylist()] for at in labels
+        }
+        rows = zip(*names.values(), strict=True)
+        named = np.array([any(row) and not SUMMARY.fullmatch(row[0]) for row in rows], dtype=bool)
+        if np.isfinite(values[~named]).any():
+            log.warning(
+                "%s: leaving out %d row(s): summaries, or without a name.", sheet.file, (~named).sum()
+            )
         parts.append(values if named.all() else values[named])
         for at in labels:
             texts[at] += [name for name, kept in zip(names[at], named, strict=True) if kept]
+    if failed:
+        log.warning(
+            "%s: %d betas have a detection p-value over %g, and count as missing.", sheet.file, failed, MOST_P
+        )
     return texts, np.concatenate(parts)
 
 
-def _parse(cells: pa.StringArray, gaps: frozenset[str]) -> Betas:
+def _parse(block: pa.ListArray, width: int, columns: NDArray[np.intp], gaps: frozenset[str]) -> Betas:
     """Try the cheap reading first: most matrices hold nothing but numbers and one spelling of a gap."""
-    cells = pc.if_else(pc.is_in(cells, pa.array(["", "NA", "null"])), None, cells)
+    cells = block.flatten()
+    wanted = np.zeros((len(block), width), dtype=bool)
+    wanted[:, columns] = True
+    # Arrow's cast passes over nulls, so masking the other cells spares copies of the text.
+    short = np.flatnonzero(wanted.ravel() & (pc.binary_length(cells).to_numpy() < 5))
+    wanted.flat[short] = ~pc.is_in(cells.take(short), pa.array(["", "NA", "null"])).to_numpy(False)
+    cells = pa.Array.from_buffers(
+        cells.type, len(cells), [pa.array(wanted.ravel()).buffers()[1], *cells.buffers()[1:]]
+    )
     try:
         # A failing cast is slow, so a few cells are tried before all of them.
         cells[:1000].cast(pa.float32())
         values = cells.cast(pa.float32())
     except pa.ArrowInvalid:
-        cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
+        cells = pc.utf8_lower(pc.utf8_trim(cells, ' \t\xa0"'))
         cells = pc.if_else(pc.is_in(cells, pa.array(sorted(gaps))), None, cells)
         values = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast(pa.float32())
-    return np.array(values.to_numpy(zero_copy_only=False), dtype=np.float32)
+    found: Betas = values.to_numpy(zero_copy_only=False).reshape(wanted.shape)
+    adjacent = columns[-1] - columns[0] < len(columns)
+    return found[:, columns[0] : columns[-1] + 1].copy() if adjacent else found.take(columns, axis=1)
 
 
-def _no_number(sheet: Sheet, block: pa.ListArray, columns: list[int], gaps: frozenset[str]) -> InputError:
+def _no_number(
+    sheet: Sheet, block: pa.ListArray, columns: NDArray[np.intp], gaps: frozenset[str]
+) -> InputError:
     odd = (
         f"{row[at][:40]!r} (row {row[0][:40]!r}, column {sheet.header[at]!r})"
         for row in block.to_pylist()
         for at in columns
-        if (cell := row[at].strip().lower()) not in gaps and (not is_number(cell) or cell.endswith("%"))
+        if (cell := row[at].strip(' "').lower()) not in gaps and (not is_number(cell) or cell.endswith("%"))
     )
     return InputError(
         f"{sheet.file}: {next(odd, 'a cell')} is no beta. Correct it, or list it under missing_values."

@@ -1,17 +1,21 @@
 """Which subjects train, validate and test."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from pstl_lightning.datamodules import split_sizes
-from pstl_lightning.datamodules.health.subject_ids import match
+from pstl_lightning.datamodules.health.cohort import Cohort
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
 
 FEWEST_TRAINING = 10
+Groups = list[list[int]]
+"""The places in a cohort of the subjects that stay together."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class SubjectSplit:
     @property
     def training(self) -> list[str]:
         return self.fit + self.val
+
+    def renamed(self, rename: Callable[[list[str]], Iterable[str]]) -> "SubjectSplit":
+        return SubjectSplit(*(list(rename(role)) for role in (self.fit, self.val, self.test, self.held_out)))
 
 
 class SplitSizes(split_sizes.SplitSizes):
@@ -55,41 +62,86 @@ class SplitSizes(split_sizes.SplitSizes):
             log.warning("%s: with %d subjects, %d train and %d test.", file, subjects, train, test)
         return train, test
 
-    def draw(self, subjects: list[str], seed: int, file: str) -> SubjectSplit:
-        """Shuffle the sorted ids: the first train, the next test, and the rest are held out too."""
-        train, test = self.count(len(subjects), file)
-        order = _shuffled(subjects, seed)
-        fit = train - self._validation(train)
-        return SubjectSplit(order[:fit], order[fit:train], order[train : train + test], order[train:])
+    def draw(self, cohort: Cohort, seed: int) -> SubjectSplit:
+        """Shuffle the groups: the first train, the next test, and the rest are held out too."""
+        train, test = self.count(len(cohort.subjects), cohort.features.file)
+        groups, validation = _shuffled(_groups(cohort), seed), self._validation(train)
+        fit = _take(groups, train - validation, spare=2)
+        val = _take(groups, validation, spare=1)
+        return _split(cohort, fit, val, groups, test)
 
-    def follow(self, leader: SubjectSplit, subjects: list[str], seed: int, file: str) -> SubjectSplit:
-        """Give each subject its role in ``leader``, and fill the roles up from subjects that it lacks."""
-        fit, val, held_out = (
-            [subjects[at] for at in match(role, subjects) if at is not None]
-            for role in (leader.fit, leader.val, leader.held_out)
+    def follow(self, cohort: Cohort, leader: Cohort, roles: SubjectSplit, seed: int) -> SubjectSplit:
+        """Give each group its role in the ``leader``, and fill the roles up from the groups that it lacks."""
+        free = {cohort.groups[group[0]]: group for group in _groups(cohort)}
+        held_out, val, fit = (
+            [free.pop(number) for number in _related(cohort, leader, role) if number in free]
+            for role in (roles.held_out, roles.val, roles.fit)
         )
-        placed = {*fit, *val, *held_out}
-        free = _shuffled([subject for subject in subjects if subject not in placed], seed)
-        train, test = self.count(len(subjects), file)
-        held_out += [free.pop() for _ in range(min(len(free), test - len(held_out)))]
-        available = len(fit) + len(val) + len(free)
+        own = _shuffled(list(free.values()), seed)[::-1]
+        train, test = self.count(len(cohort.subjects), cohort.features.file)
+        held_out += _take(own, test - _size(held_out))
+        available = _size(fit + val + own)
         train = available if self.split == "enough" and not self.train_size else min(train, available)
-        validation = self._validation(train)
         if train < FEWEST_TRAINING:
             raise InputError(
-                f"{file}: only {train} of its subjects are not held out by the target. "
+                f"{cohort.features.file}: only {train} of its subjects are not held out by the target. "
                 "Give the target a larger train_size, or use a larger source."
             )
         # The leader's validation subjects never train here, or the leader would validate on what was learned.
-        pool = fit + free
-        val = val[:validation] + [pool.pop() for _ in range(validation - len(val))]
-        fit, spare = pool[: train - validation], pool[train - validation :]
-        held_out += [subject for subject in spare if subject not in placed]
-        return SubjectSplit(fit, val, held_out[:test], held_out)
+        validation, pool = self._validation(train), own + fit[::-1]
+        val = _take(val, validation)
+        val += _take(pool, validation - _size(val), spare=1)
+        pool.reverse()
+        fit = _take(pool, train - validation)
+        held_out += [group for group in pool if cohort.groups[group[0]] in free]
+        return _split(cohort, fit, val, held_out, test)
 
     def _validation(self, train: int) -> int:
         return max(1, round(train * self.val_split))
 
 
-def _shuffled(subjects: list[str], seed: int) -> list[str]:
-    return [subjects[at] for at in np.random.default_rng(seed).permutation(len(subjects))]
+def _groups(cohort: Cohort) -> Groups:
+    members = defaultdict(list)
+    for place, number in enumerate(cohort.groups):
+        members[number].append(place)
+    return list(members.values())
+
+
+def _related(cohort: Cohort, leader: Cohort, subjects: list[str]) -> list[int]:
+    """Return the groups of ``cohort`` that hold the leader's ``subjects`` or their relatives."""
+    places = cohort.places(subjects)
+    for name in sorted(cohort.families.keys() & leader.families.keys()):
+        families = {leader.families[name][place] for place in leader.places(subjects)} - {""}
+        places += [place for place, family in enumerate(cohort.families[name]) if family in families]
+    return [cohort.groups[place] for place in places]
+
+
+def _size(groups: Groups) -> int:
+    return sum(map(len, groups))
+
+
+def _shuffled(groups: Groups, seed: int) -> Groups:
+    return [groups[at] for at in np.random.default_rng(seed).permutation(len(groups))]
+
+
+def _take(groups: Groups, subjects: int, spare: int = 0) -> Groups:
+    """Move out the first groups that fit into ``subjects``, or else the smallest. ``spare`` groups stay."""
+    places: list[int] = []
+    most = len(groups) - spare
+    for at, group in enumerate(groups):
+        if len(group) <= subjects and len(places) < most:
+            places.append(at)
+            subjects -= len(group)
+    if not places and subjects > 0 and most > 0:
+        places = [min(range(len(groups)), key=lambda at: len(groups[at]))]
+    return [groups.pop(at) for at in reversed(places)][::-1]
+
+
+def _split(cohort: Cohort, fit: Groups, val: Groups, held_out: Groups, test: int) -> SubjectSplit:
+    names = [[cohort.subjects[at] for group in role for at in group] for role in (fit, val, held_out)]
+    if len(names[0]) < FEWEST_TRAINING // 2 or not val:
+        raise InputError(
+            f"{cohort.features.file}: its {len(set(cohort.groups))} group(s) of related or near-identical "
+            "subjects are too few to train, validate and test on. Choose a finer group."
+        )
+    return SubjectSplit(names[0], names[1], names[2][:test], names[2])

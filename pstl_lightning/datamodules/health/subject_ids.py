@@ -1,15 +1,19 @@
 """Find each table's subject ids and match them. Nothing is ever joined by position."""
 
+import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from pstl_lightning.datamodules.health.tables.cells import examples
-from pstl_lightning.datamodules.health.tables.table import Axis, Records, Table
+from pstl_lightning.datamodules.health.columns import bare
+from pstl_lightning.datamodules.health.formats import CHIP_ID
+from pstl_lightning.datamodules.health.table import Axis, Records, Table
+from pstl_lightning.datamodules.tables.cells import examples
 from pstl_lightning.errors import InputError
 
+FileRole = Literal["features", "outcomes"]
 TCGA_PATTERN = r"(TCGA.\w\w.\w{4})(?:.01|$)"
 _PUNCTUATION = re.compile(r"[\W_]")
 _ADDED_OR_LOST = re.compile(r"^x(?=[\d.])")
@@ -21,7 +25,9 @@ def loose(name: str) -> str:
     return key.lstrip("0") or "0" if key.isdigit() else key
 
 
-def match(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
+def match(
+    wanted: Sequence[str], given: Sequence[str], loose: Callable[[str], str] = loose
+) -> list[int | None]:
     """Return each wanted name's place in ``given``: its exact spelling, else its only loose one."""
     exact = {name: at for at, name in enumerate(given)}
     found = [exact.get(name) for name in wanted]
@@ -39,11 +45,31 @@ def match(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
     return found
 
 
+def digest(text: str) -> str:
+    """Return a hash by which ``text`` can be recognised but not read."""
+    return hashlib.blake2b(text.encode(), digest_size=8, person=b"pstl_lightning").hexdigest()
+
+
+def pseudonym(name: str) -> str:
+    """Return what a checkpoint keeps of a subject's id: hashes of its loose and its exact spelling."""
+    return f"{digest(loose(name))}:{digest(name)}"
+
+
+def match_pseudonyms(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
+    """Return what ``match`` would for the ids behind these."""
+    return match(wanted, given, lambda name: name.partition(":")[0])
+
+
+def for_file(option: Any, role: FileRole) -> Any:
+    """Return one file's part of an option, which is a value for both files or a mapping by file."""
+    return option.get(role) if isinstance(option, Mapping) else option
+
+
 @dataclass(frozen=True)
 class IdRules:
     """What the user said about the ids; see ``HealthDataModule`` for the meanings."""
 
-    id_column: str | None = None
+    id_column: Mapping[FileRole, str] | str | None = None
     id_pattern: str | None = None
     subjects_in: Literal["rows", "columns"] | None = None
 
@@ -60,15 +86,18 @@ class IdRules:
         found = re.match(self.id_pattern, name)
         return (found.group(min(1, found.re.groups)) or "") if found else ""
 
-    def axes(self, table: Table, features: bool) -> list[Axis]:
+    def axes(self, table: Table, role: FileRole) -> list[Axis]:
         """Return the places in ``table`` that the user's options leave for its ids."""
-        axes = table.axes
-        if self.id_column and (column := match([self.id_column], table.header)[0]) is not None:
+        axes, name = table.axes, for_file(self.id_column, role)
+        column = match([name], table.header)[0] if name else None
+        if column is None and name and isinstance(self.id_column, Mapping):
+            raise InputError(f"id_column: {table.file} has no column {name!r}. Correct the name.")
+        if column is not None:
             named = [axis for axis in axes if axis.column == column]
             if not named and table.values.dtype == object:
                 named = [Axis(list(table.values[:, column]), column, table.header[column])]
             axes = [replace(axis, chosen=True) for axis in named] or axes
-        if features and self.subjects_in:
+        if role == "features" and self.subjects_in:
             axes = [axis for axis in axes if (axis.column is None) == (self.subjects_in == "columns")]
         if not axes:
             remedy = "Correct subjects_in" if table.axes else "Add one, or name it with id_column"
@@ -88,7 +117,7 @@ class IdRules:
             shown = examples(dict.fromkeys(records.ids[row] for found in twice for row in found))
             raise InputError(
                 f"{records.file} has duplicate ids: {len(twice)} subject(s) occur more than once, "
-                f"such as {shown}. Keep one record per subject."
+                f"such as {shown}. Keep one record per subject, or name another id_column."
             )
         if not rows:
             raise InputError(f"id_pattern matches no id in {records.file}, such as {examples(records.ids)}.")
@@ -97,7 +126,7 @@ class IdRules:
 
 def find_axes(features: Table, outcomes: Table, rules: IdRules) -> tuple[Axis, Axis]:
     """Return the places, one in each table, that share the most ids."""
-    lefts, rights = rules.axes(features, True), rules.axes(outcomes, False)
+    lefts, rights = rules.axes(features, "features"), rules.axes(outcomes, "outcomes")
     if rules.id_column and not any(axis.chosen for axis in (*lefts, *rights)):
         raise InputError(f"id_column: neither file has a column {rules.id_column!r}. Correct the name.")
     keys = {id(axis): {loose(rules.cut(name)) for name in axis.ids} - {""} for axis in (*lefts, *rights)}
@@ -114,17 +143,48 @@ def find_axes(features: Table, outcomes: Table, rules: IdRules) -> tuple[Axis, A
     ]
     if not pairs:
         raise _nothing_shared(features, lefts[0], outcomes, rights[0], rights[-1])
-    left, right, shared = max(
-        pairs, key=lambda pair: (not (pair[0].counts_rows and pair[1].counts_rows), len(pair[2]))
-    )
-    for other, same, also in pairs:
-        if same is right and (other.column is None) != (left.column is None) and len(also) > len(shared) / 2:
+    left, right, shared = max(pairs, key=lambda pair: _evidence(*pair))
+    joined = _joined(left, right, rules)
+    for other, another, also in pairs:
+        if (
+            another is right
+            and (other.column is None) != (left.column is None)
+            and len(also) > len(shared) / 2
+        ):
             raise InputError(
                 f"{features.file}: the orientation is ambiguous, since both its {left} and its {other} "
                 f"hold ids of the outcomes, such as {examples(sorted(also))}. "
                 "Set subjects_in to rows or columns."
             )
+        alike = _evidence(other, another, also)[:2] == _evidence(left, right, shared)[:2]
+        if (
+            alike
+            and len(also) > 0.9 * len(shared)
+            and (other.column is None, another.column is None) == (left.column is None, right.column is None)
+        ):
+            rival = _joined(other, another, rules)
+            if any(joined.get(row, place) != place for row, place in rival.items()):
+                raise InputError(
+                    f"{features.file} and {outcomes.file} pair their subjects one way by {left} and {right}, "
+                    f"and another by {other} and {another}. Set id_column."
+                )
     return left, right
+
+
+def _evidence(left: Axis, right: Axis, shared: set[str]) -> tuple[bool, bool, int]:
+    """Rank a pair: real ids before row numbers, then a full column that both files name alike."""
+    named_alike = (
+        bare(left.name) == bare(right.name) != "" and len(shared) > min(len(left.ids), len(right.ids)) / 2
+    )
+    return not (left.counts_rows and right.counts_rows), named_alike and left.declared, len(shared)
+
+
+def _joined(left: Axis, right: Axis, rules: IdRules) -> dict[int, int]:
+    """Return the right row of each left row, for the ids that occur once on the right."""
+    ours, theirs = ([loose(rules.cut(name)) for name in axis.ids] for axis in (left, right))
+    counts = Counter(theirs)
+    places = {key: at for at, key in enumerate(theirs) if key and counts[key] == 1}
+    return {row: places[key] for row, key in enumerate(ours) if key in places}
 
 
 def _nothing_shared(features: Table, left: Axis, outcomes: Table, right: Axis, other: Axis) -> InputError:
@@ -134,6 +194,8 @@ def _nothing_shared(features: Table, left: Axis, outcomes: Table, right: Axis, o
     remedy = "Give both files the same ids, name their column with id_column, or cut them with id_pattern"
     if left.counts_rows and right.counts_rows:
         remedy = "Row numbers are no ids. If these are ids, call their column sample_id"
+    elif CHIP_ID in outcomes.header and not any(outcomes.values[:, outcomes.header.index(CHIP_ID)]):
+        remedy = "Its Sentrix ids are not whole: Excel writes them as 2.0E+11 unless they are saved as text"
     elif any(name.startswith("TCGA") for name in left.ids[:5]):
         remedy = f"For TCGA's primary tumours, set id_pattern: '{TCGA_PATTERN}'"
     return InputError(

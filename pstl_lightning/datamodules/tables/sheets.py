@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -95,7 +96,8 @@ class Sheet:
             # This engine alone tells a short row from one that ends in empty cells.
             frame = pd.read_csv(io.StringIO("".join(lines)), sep=self.sep, engine="python", **options)
         except (pd.errors.ParserError, csv.Error) as error:
-            raise InputError(f"{stray} ({error}). Remove it, or save the table as .xlsx.") from error
+            odd = (line.strip() for line in lines if line.count('"') % 2 or re.search(r'" \w', line))
+            raise InputError(f"{stray}, as in {examples(odd, 1)}. Remove it, or save as .xlsx.") from error
         found = [[cell for cell in row if isinstance(cell, str)] for row in frame.to_numpy()]
         named = max(at for at, name in enumerate(self.header) if name) + 1
         widths = {width, named, np.bincount([0, *map(len, found)]).argmax()}
@@ -158,7 +160,7 @@ def _text(text: TextIO, file: str, layout: Layout) -> Sheet:
     sep = (layout.sep or "").replace("\\t", "\t") or find_separator(first, file, layout.remedy("sep", "';'"))
     rows, ends = split_rows(first, sep)
     header, start = _header(rows, file, layout)
-    head = [row for row in rows[start:] if sum(bool(cell.strip()) for cell in row) > 1]
+    head = [row for row in rows[start:] if len(row) - row.count("") > 1]
     # R leaves out the name of the first column.
     if head and all(len(row) == len(header) + 1 for row in head[:5]) and any(row[-1].strip() for row in head):
         header = ["", *header]

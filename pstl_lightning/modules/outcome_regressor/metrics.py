@@ -13,9 +13,10 @@ from pstl_lightning.files import write_csv
 MOST_DRAWN, MOST_POINTS = 60, 20_000
 
 
-def scaled_mae(predicted: Doubles, outcomes: Doubles, scales: Scales) -> float:
+def scaled_mae(predicted: Doubles, outcomes: Doubles, scales: Scales, testing: bool = True) -> float:
     """Return the headline: the mean over observed outcomes, scaled to 0..1 by the training subjects."""
-    return float((np.abs(predicted - outcomes) / scales.span)[~np.isnan(outcomes)].mean())
+    span = scales.score_span if testing else scales.span
+    return float((np.abs(predicted - outcomes) / span)[~np.isnan(outcomes)].mean())
 
 
 def outcome_mae(predicted: Doubles, outcomes: Doubles, scales: Scales) -> dict[str, float]:
@@ -32,7 +33,7 @@ def report_errors(
     seen = np.flatnonzero(counts)
     errors, blind = (outcome_mae(guess, outcomes, scales) for guess in (predicted, scales.median))
     names, mae, of_median = list(errors), np.array([*errors.values()]), np.array([*blind.values()])
-    scaled = mae / scales.span[seen]
+    scaled = mae / np.array(scales.score_span)[seen]
     columns = {"subjects": counts[seen], "mae": mae, "median_mae": of_median, "scaled_mae": scaled}
     write_csv(folder / "outcome_errors.csv", {"outcome": names} | {k: v.tolist() for k, v in columns.items()})
     if draw:

@@ -114,18 +114,24 @@ class OutcomeRegressor(OutcomeNetworkModule):
     on_test_start, test_step = on_validation_start, validation_step
 
     def on_test_epoch_end(self) -> None:
-        self._log_mae("test_mae", by_outcome=True)
+        self._log_mae("test_mae", testing=True)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[Any]]:
-        """Return a column per outcome in its own units, after ``sample_id`` if the batch has ids."""
+        """Return a column per outcome in its own units, between the batch's ids and warnings."""
         inputs, *rest = [batch] if isinstance(batch, Tensor) else batch
-        ids = {"sample_id": list(rest[0])} if rest and isinstance(rest[0][0], str) else {}
-        columns = [[float(f"{value:.7g}") for value in column] for column in self(inputs).T.tolist()]
-        return ids | dict(zip(self.outcomes, columns, strict=True))
+        texts = [list(part) for part in rest if isinstance(part[0], str)]
+        predicted = self(inputs.nan_to_num()).masked_fill(inputs.isnan().any(1, keepdim=True), torch.nan)
+        columns = [
+            [None if math.isnan(value) else float(f"{value:.7g}") for value in column]
+            for column in predicted.T.tolist()
+        ]
+        names = ["sample_id"] * bool(texts) + self.outcomes + ["warning"] * len(texts[1:])
+        return dict(zip(names, texts[:1] + columns + texts[1:], strict=True))
 
     def run_baseline(self, name: str, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Fit one of ``baselines`` on the training subjects, and score it as a network is scored."""
-        data = health_data(datamodule)
+        data = health_data(datamodule).without_validation
+        data.write_lists(folder)
         scales, (inputs, outcomes) = data.preparation.scales, data.arrays("held_out")
         predicted = predict_baseline(name, *data.arrays("training"), inputs, scales)
         test = slice(len(data.places("test")))
@@ -139,6 +145,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
         """Write each outcome's error on all held-out subjects and, for methylation, the CpGs behind it."""
         data, preparation = health_data(datamodule).seen_by(self), self.preparation
         inputs, outcomes = data.arrays("held_out")
+        data.write_lists(folder)
         was_training = self.training
         self.eval()
         with torch.no_grad():
@@ -150,10 +157,10 @@ class OutcomeRegressor(OutcomeNetworkModule):
         self.train(was_training)
         return report_errors(predicted, outcomes, preparation.scales, folder)
 
-    def _log_mae(self, name: str, by_outcome: bool = False) -> None:
+    def _log_mae(self, name: str, testing: bool = False) -> None:
         predicted, outcomes = torch.cat(self._scored, dim=1).double().numpy()
         scored = predicted, outcomes, self.preparation.scales
         # Every rank has scored every subject, and max keeps their common value exact.
-        self.log(name, scaled_mae(*scored), prog_bar=True, sync_dist=True, reduce_fx="max")
-        for outcome, error in outcome_mae(*scored).items() if by_outcome else ():
+        self.log(name, scaled_mae(*scored, testing), prog_bar=True, sync_dist=True, reduce_fx="max")
+        for outcome, error in outcome_mae(*scored).items() if testing else ():
             self.log(f"{name}/{outcome}", error, sync_dist=True, reduce_fx="max")

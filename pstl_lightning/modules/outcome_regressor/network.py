@@ -12,9 +12,8 @@ from torch import Tensor
 from pstl_lightning.contracts import TransferModule
 from pstl_lightning.datamodules.health.datamodule import HealthDataModule
 from pstl_lightning.datamodules.health.matching import bridge
-from pstl_lightning.datamodules.health.preparation import Preparation
+from pstl_lightning.datamodules.health.preparation import PRIVATE, Preparation, pseudonyms
 from pstl_lightning.datamodules.health.subject_ids import match
-from pstl_lightning.datamodules.health.tables.cells import examples
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.outcome_networks import OutcomeLSTM, OutcomeMLP
 from pstl_lightning.seeding import seeded
@@ -46,7 +45,7 @@ class OutcomeNetworkModule(TransferModule):
         self.shape, self.dropout = shape, dropout
         self.built_for: Preparation | None = None
         self.trained_on: list[str] = []
-        """The subjects whose outcomes have shaped these weights, in any stage."""
+        """The pseudonyms of the subjects whose outcomes have shaped these weights, in any stage."""
 
     @property
     def preparation(self) -> Preparation:
@@ -67,21 +66,36 @@ class OutcomeNetworkModule(TransferModule):
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Build the network for this data, keeping whatever of a trained one still applies."""
         data = health_data(datamodule)
-        new, old = data.preparation, self.built_for
-        if old is not None and old.identity == new.identity:
-            return
-        if leaked := [at for at in match(self.trained_on, new.split.held_out) if at is not None]:
+        old = self.built_for
+        if old is not None and _prepared_with_validation(old, data):
+            data.load_state_dict(old.state)
+        new = data.preparation
+        if old is not None and (old.identity, old.split) != (new.identity, new.split):
+            self._refuse_leak(old, data)
+        if old is None or old.identity != new.identity:
+            trained = self.network.state_dict() if old is not None else {}
+            self._build(new)
+            if old is not None:
+                self._inherit(trained, old, data)
+        self.built_for = new
+        self.trained_on = list(dict.fromkeys(self.trained_on + pseudonyms(data.split.training)))
+
+    def attach_to(self, datamodule: LightningDataModule) -> None:
+        """Leave a trained network as it is if it reads this kind of data."""
+        features = health_data(datamodule).cohort.features
+        if self.built_for is None or features.methylation != (self.built_for.kind == "methylation"):
+            self.adapt_to(datamodule)
+
+    def _refuse_leak(self, old: Preparation, data: HealthDataModule) -> None:
+        known = data.split_of(old)
+        cohort, barred = data.cohort, data.groups_of(known, self.trained_on)
+        if leaked := [at for at in cohort.places(data.split.held_out) if cohort.groups[at] in barred]:
             raise InputError(
-                f"These weights were trained on {len(leaked)} of the held-out subjects, such as "
-                f"{examples(new.split.held_out[at] for at in leaked)}, so a score would flatter them. Set "
-                f"split_seed: {self.preparation.seed} and the sizes that trained them, or train the source "
-                "here (in Python, after target.pair_with(source))."
+                f"These weights were trained on {len(leaked)} of the held-out subjects or their groups, so a "
+                f"score would flatter them. Set split_seed: {old.origin.seed} and the sizes that trained "
+                "them, or train the source here (in Python, after target.pair_with(source))."
             )
-        trained = self.network.state_dict() if old is not None else {}
-        self._build(new)
-        if old is not None:
-            self._inherit(trained, old, data)
-        self.trained_on = list(dict.fromkeys(self.trained_on + new.split.training))
+        self.trained_on = self.trained_on + pseudonyms(known.training)
 
     def _build(self, preparation: Preparation) -> None:
         scales, size = preparation.scales, (self.shape.hidden_size, self.shape.layers, self.dropout)
@@ -103,9 +117,9 @@ class OutcomeNetworkModule(TransferModule):
             for name in ("head.weight", "head.bias") if known is not None else ():
                 weights[name][row] = trained[name][known]
         if isinstance(self.network, OutcomeMLP):
-            subjects = [data.cohort.subjects[place] for place in data.places("training")]
+            subjects = [data.cohort.subjects[place] for place in data.places("fit")]
             cohorts = [data.cohort, *([data.source.cohort] if data.source else [])]
-            if found := bridge(old, subjects, data.arrays("training")[0], cohorts):
+            if found := bridge(old, subjects, data.arrays("fit")[0], cohorts):
                 first = trained["first.weight"]
                 matrix, offset = (torch.from_numpy(part).to(first) for part in found)
                 weights |= {
@@ -125,18 +139,22 @@ class OutcomeNetworkModule(TransferModule):
             self.adapt_to(data)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_SAVED] = self._description()
+        state = self.preparation.state
+        private = state.get(PRIVATE, {}) | {"trained_on": self.trained_on}
+        checkpoint[_SAVED] = state | {"shape": asdict(self.shape), PRIVATE: private}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if _SAVED not in checkpoint:
             raise InputError("These weights are not an OutcomeRegressor's. Give a checkpoint of one.")
         saved = dict(checkpoint[_SAVED])
-        self.shape, self.trained_on = Shape(**saved.pop("shape")), saved.pop("trained_on")
+        self.shape = Shape(**saved["shape"])
+        # Release 0.1.0 kept the ids in the clear.
+        self.trained_on = saved.get(PRIVATE, {}).get("trained_on") or pseudonyms(saved.get("trained_on", []))
         self._build(Preparation.from_state(saved))
 
     def export_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """Return the weights and the preparation, as tensors and JSON."""
-        saved = self._description()
+        """Return the weights and the preparation, as tensors and JSON. They name no subject."""
+        saved: dict[str, Any] = self.preparation.public_state | {"shape": asdict(self.shape)}
         tensors = {f"{_SAVED}.{key}": saved.pop(key) for key in list(saved) if torch.is_tensor(saved[key])}
         return self.state_dict() | tensors, {_SAVED: json.dumps(saved)}
 
@@ -151,8 +169,22 @@ class OutcomeNetworkModule(TransferModule):
         )
         self.load_state_dict({key: value for key, value in state_dict.items() if not key.startswith(prefix)})
 
-    def _description(self) -> dict[str, Any]:
-        return self.preparation.state | {"shape": asdict(self.shape), "trained_on": self.trained_on}
+    def anonymise(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return the checkpoint without its subjects' pseudonyms, in the module's state and the data's."""
+        states = {
+            key: Preparation.from_state(state).public_state
+            for key, state in checkpoint.items()
+            if isinstance(state, dict) and "encoder.names" in state
+        }
+        states[_SAVED]["shape"] = checkpoint[_SAVED]["shape"]
+        return checkpoint | states
+
+
+def _prepared_with_validation(old: Preparation, data: HealthDataModule) -> bool:
+    """Tell whether release 0.1.0 made ``old`` from this very data. Its runs go on as they began."""
+    new = data.preparation
+    alike = (old.split, old.kind) == (new.split, new.kind) and old.identity != new.identity
+    return alike and old.identity == data.without_validation.preparation.identity
 
 
 def health_data(datamodule: LightningDataModule) -> HealthDataModule:

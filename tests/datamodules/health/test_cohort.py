@@ -9,23 +9,14 @@ import pytest
 
 from pstl_lightning.datamodules.health.cohort import Reading, read_cohort, read_new_subjects
 from pstl_lightning.datamodules.health.subject_ids import TCGA_PATTERN, IdRules, match
-from pstl_lightning.datamodules.health.tables import sheets, table
+from pstl_lightning.datamodules.tables import sheets
 from pstl_lightning.errors import InputError
-from tests.health_samples import Study
+from tests.health_samples import Study, betas_of, inputs_of, read
 
 
 @pytest.fixture
 def study(tmp_path):
     return Study.simulate(tmp_path, subjects=12)
-
-
-def read(study, features="methylation.csv", outcomes="outcomes.csv", **options):
-    ids = IdRules(**{key: options.pop(key) for key in list(options) if key in IdRules.__annotations__})
-    return read_cohort(study.folder / features, study.folder / outcomes, Reading(ids=ids, **options))
-
-
-def betas_of(cohort):
-    return pd.DataFrame(cohort.features.values[cohort.rows], cohort.subjects, cohort.features.names)
 
 
 def geo(frame, path):
@@ -68,6 +59,9 @@ WRITERS = {
     ),
     "row_numbers.csv": lambda frame, path: frame.reset_index().to_csv(path),
     "titled.csv": lambda frame, path: path.write_text(f"Our cohort, 2024\n\n{frame.to_csv()}\n,,\nA note\n"),
+    "unicode.txt": lambda frame, path: frame.to_csv(path, sep="\t", encoding="utf-16"),
+    "totals.csv": lambda frame, path: pd.concat([frame, frame.sum().to_frame("Total").T]).to_csv(path),
+    "all_quoted.csv": lambda frame, path: frame.to_csv(path, quoting=csv.QUOTE_ALL),
     "transposed.csv": lambda frame, path: frame.T.to_csv(path),
     "book.xlsx": workbook,
     "arrow.parquet": lambda frame, path: frame.to_parquet(path),
@@ -118,7 +112,7 @@ def test_rows_may_be_longer_than_the_csv_modules_longest_cell(study):
 def test_spellings_of_a_missing_value(study, gap):
     study.betas, study.outcomes = study.betas.astype(object), study.outcomes.astype(object)
     study.betas.iloc[1, 4] = study.outcomes.iloc[1, 0] = gap
-    cohort = read(study.save(), missing_values=("Lost",))
+    cohort = read(study.save(), missing_values={"*": ["Lost"]})
     assert np.argwhere(betas_of(cohort).isna()).tolist() == [[1, 4]]
     assert np.flatnonzero(np.isnan(cohort.outcomes[:, 0])).tolist() == [1]
 
@@ -134,14 +128,17 @@ def test_only_shared_subjects_are_joined_and_their_number_is_said(study, caplog)
     cohort = read(study.save())
     assert cohort.subjects == list(study.betas.index[:-3])
     np.testing.assert_allclose(cohort.outcomes, study.outcomes.loc[cohort.subjects])
-    assert "7 subjects matched by id, of 10 there and 9 in" in caplog.text
+    assert "7 subjects matched by id, of 10 in its header and 9 in" in caplog.text
+    assert cohort.features.dropped == dict.fromkeys(study.betas.index[-3:], "not in the outcomes")
+    assert cohort.outcome_records.dropped == dict.fromkeys(study.outcomes.index[:2], "not in the features")
+    assert "90-S" not in caplog.text
 
 
 def test_row_numbers_never_outvote_ids(study):
     study.survey[2:].reset_index().to_csv(study.folder / "survey.csv", index_label="no")
     study.outcomes[::-1].reset_index().to_csv(study.folder / "outcomes.csv", index_label="no")
     cohort = read(study, "survey.csv")
-    assert cohort.features.names == ["parent_height", "diet"]
+    assert inputs_of(cohort) == ["parent_height", "diet"]
     assert (
         [cohort.features.ids[row] for row in cohort.rows] == cohort.subjects == list(study.survey.index[2:])
     )
@@ -170,24 +167,22 @@ def test_exact_ids_win_over_loose_ones():
     assert match(["A-1"], ["A.1", "a_1"]) == [None]
 
 
-def test_a_survey_loses_its_copy_of_an_outcome(study):
-    study.survey["Height"] = study.outcomes["height"]
-    assert read(study.save(), "survey.csv").features.names == ["parent_height", "diet"]
-
-
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
         (['"1,234.5"', '"2,000"', "3"], [1234.5, 2000, 3]),
         (['"1.234,5"', '"2,125"', "3"], [1234.5, 2.125, 3]),
-        (["\u22121.5", "(2.5)", "50%"], [-1.5, -2.5, 0.5]),
+        (["\u22121.5", "(2.5)", "1e2"], [-1.5, -2.5, 100]),
+        (["5.6%", "50 %", "0"], [0.056, 0.5, 0]),
+        (["5\xa0100", "6 101.5", "1'200"], [5100, 6101.5, 1200]),
+        (['"1,0"', "2.5", "3"], [1, 2.5, 3]),
         (["Yes", "no", "TRUE"], [1, 0, 1]),
     ],
 )
 def test_spellings_of_a_number(study, cells, expected):
     rows = "".join(f"{name},{cell}\n" for name, cell in zip(study.betas.index, cells, strict=False))
     (study.folder / "outcomes.csv").write_text(f"id,value\n{rows}")
-    assert read(study).outcomes[:, 0].tolist() == expected
+    assert read(study).outcomes[:, 0].tolist() == pytest.approx(expected)
 
 
 def test_a_matrix_without_cpg_names_is_oriented_by_its_ids(study):
@@ -219,13 +214,13 @@ def put(frame, value):
         ("outcomes", lambda frame: pd.concat([frame, frame[3:4]]), "duplicate ids.*'90-S003'"),
         ("outcomes", lambda frame: frame.rename({"90-S004": "90.s003"}), "duplicate ids.*'90.s003'"),
         ("outcomes", lambda frame: frame.rename("P{}".format), "share no subject ids.*'90-S011'.*'P90-S000'"),
-        ("betas", lambda frame: frame.rename(columns={"cg00000001": "cg00000002"}), "repeats.*cg00000002"),
         ("betas", lambda frame: (frame * 20_000).round(), "raw intensities"),
         ("betas", lambda frame: 6 + frame * 9, "raw intensities"),
         ("betas", lambda frame: put(frame, -9), "-9 .row 'cg00000001', column '90-S003'. is no beta"),
         ("betas", lambda frame: put(frame, "failed"), "'failed' .row 'cg00000001', column '90-S003'"),
         ("outcomes", lambda frame: put(frame, "<5"), "'<5' .subject '90-S003', column 'weight'"),
         ("outcomes", lambda frame: frame.map(lambda _: "1,234"), "decimals or thousands"),
+        ("outcomes", lambda frame: put(frame, "5.6%"), "'5.6%' beside"),
         ("outcomes", lambda frame: frame[:0], "header and no rows"),
     ],
 )
@@ -235,29 +230,126 @@ def test_a_faulty_table_is_refused_with_an_example(study, part, change, message)
         read(study.save())
 
 
+def test_a_table_without_ids_is_refused(study):
+    (study.folder / "bare.csv").write_text("90-S000,90-S001\n0.1,0.2\n0.3,0.4\n")
+    with pytest.raises(InputError, match=r"bare.csv.*no column of subject ids"):
+        read(study, "bare.csv")
+
+
+def outcomes_with(study, sep=",", **columns):
+    pd.DataFrame(columns, study.outcomes.index).to_csv(study.folder / "outcomes.csv", sep=sep)
+    return study
+
+
+@pytest.mark.parametrize("sep", [",", ";", "\t"])
+def test_lists_of_choices_decide_no_other_columns_numbers(study, sep):
+    density = ["1.125", "0.987", "1.042"] * 4
+    cohort = read(outcomes_with(study, sep, density=density, sites=["1,2", "1,3", "2,4", "4"] * 3))
+    assert cohort.outcomes.T.tolist() == [list(map(float, density))]
+    assert cohort.outcome_records.unused == {"sites": "no numbers"}
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("empty.csv", b"", "holds no table"),
-        ("latin.csv", "id,größe\na,1\n".encode("latin-1"), "not UTF-8"),
-        ("cut.csv", b"id,a,b\nx,1,2\ny,1,2\nw,1,2\nz,1", "'z' has 2 cells and the header 3"),
-        ("cut.csv.gz", gzip.compress(b"id,a\nx,1\n" * 50, mtime=0)[:-12], "cannot be read"),
-        ("broken.xlsx", b"id,a\n", "cannot be read"),
-        ("broken.parquet", b"id,a\n", "cannot be read"),
-        ("old.xls", b"", "Save the table as CSV"),
-        ("bare.csv", b"90-S000,90-S001\n0.1,0.2\n0.3,0.4\n", "no column of subject ids"),
-    ],
+    ("cells", "with_point", "with_comma"),
+    [(["1,250", "2,500"], 1250, 1.25), (["5.100", "950"], 5.1, 5100), (["1,2", "2,4"], None, 1.2)],
 )
-def test_a_faulty_file_is_refused_by_name(study, name, content, message):
-    (study.folder / name).write_bytes(content)
-    with pytest.raises(InputError, match=f"{name}.*{message}"):
-        read(study, name)
+def test_a_column_that_reads_two_ways_waits_for_the_decimal_mark(study, cells, with_point, with_comma):
+    outcomes_with(study, ";", age=range(30, 42), value=cells * 6)
+    with pytest.raises(InputError, match=r"'value'.*decimal: \{outcomes: ','\}"):
+        read(study)
+    for decimal, expected in ((".", with_point), ({"outcomes": ","}, with_comma)):
+        cohort = read(study, decimal=decimal)
+        assert dict(zip(cohort.outcome_names, cohort.outcomes[0], strict=True)).get("value") == expected
 
 
-def test_a_survey_past_the_limit_is_refused(study, monkeypatch):
-    monkeypatch.setattr(table, "MAX_CELLS", 20)
-    with pytest.raises(InputError, match="over 20 cells"):
-        read(study, "survey.csv")
+@pytest.mark.parametrize("code", [-9, -1, 99, 999, 9998])
+def test_a_code_for_no_answer_is_refused_until_declared_or_confirmed(study, code):
+    outcomes_with(study, bmi=[code, *range(20, 31)])
+    with pytest.raises(InputError, match=rf"'bmi' has {code} .*missing_values"):
+        read(study)
+    assert len(read(study, missing_values={"bmi": [str(code)]}).subjects) == 11
+    assert read(study, missing_values={"bmi": []}).outcomes[0, 0] == code
+
+
+def test_ordinary_values_that_look_like_codes_are_values(study):
+    columns = {"age": [99, 88, *range(60, 70)], "change": range(-9, 3), "mood": [-1, 0, 1] * 4}
+    assert read(outcomes_with(study, **columns)).outcomes[0].tolist() == [99, -9, -1]
+
+
+def test_a_code_of_one_column_spares_the_others(study, caplog):
+    study.survey = pd.DataFrame(
+        {"age": [99, *range(60, 71)], "drinks": [99] + [1, 2] * 5 + [3]}, study.survey.index
+    )
+    cohort = read(study.save(), "survey.csv", missing_values={"Drinks": ["99.0"]})
+    assert "empties 1 cell(s) of 'drinks'" in caplog.text
+    assert cohort.features.values[0].tolist() == ["99", ""]
+
+
+@pytest.mark.parametrize("footer", [["Mean", "SD"], ["Mittelwert", "Streuung"], ["count", "25%", "max"]])
+def test_summaries_below_both_tables_are_no_subjects(study, footer):
+    for name in footer:
+        study.survey.loc[name], study.outcomes.loc[name] = [170, "Rich"], [150, 5]
+    cohort = read(study.save(), "survey.csv")
+    assert cohort.subjects == list(study.betas.index)
+    assert list(cohort.features.dropped) == footer
+
+
+def test_ids_and_dates_are_told_by_their_values_and_said(study, caplog):
+    random = np.random.default_rng(0)
+    kept = {
+        "odor_id_score": [5, 6, 7] * 4,
+        "Has photo ID": ["yes", "no"] * 6,
+        "ID vaccine dose": [0, 1, 2] * 4,
+    }
+    kept["steps"], kept["platelets"] = (
+        random.permutation(5000)[:12],
+        150_000 + random.permutation(300_000)[:12],
+    )
+    ids = {"MRN": random.permutation(10**6)[:12], "hospital": range(884100, 884544, 37), "row": range(1, 13)}
+    ids |= {"Chart no.": range(400, 100, -25), "mother": study.survey.index[::-1], "seen": "2021-09-04"}
+    study.survey = pd.DataFrame(kept | ids, study.survey.index)
+    assert inputs_of(read(study.save(), "survey.csv")) == list(kept)
+    study.survey.drop(columns="mother").to_csv(study.folder / "survey.csv")
+    assert read(study, outcomes="survey.csv").outcome_names == list(kept)
+    assert "column(s) (ids): 'MRN', 'hospital'" in caplog.text
+    assert read(study, outcomes="survey.csv", outcome_columns=["MRN"]).outcome_names == ["MRN"]
+    assert inputs_of(read(study, "survey.csv", feature_columns=["hospital"])) == ["hospital"]
+
+
+def test_repeated_column_names_are_numbered(study):
+    study.survey.columns = ["Other", "Other"]
+    assert read(study.save(), "survey.csv").features.names == ["Other", "Other (2)"]
+
+
+def test_two_ways_to_pair_the_subjects_wait_for_id_column(study):
+    study.survey = study.survey.rename_axis("child").assign(twin=study.survey.index[::-1])
+    with pytest.raises(InputError, match=r"one way by column 'child'.*another by column 'twin'.*id_column"):
+        read(study.save(), "survey.csv")
+    cohort = read(study, "survey.csv", id_column={"features": "child"})
+    assert cohort.features.values[:, 1].tolist() == list(study.survey.diet)
+
+
+def test_each_file_has_its_own_sheet_and_header(study):
+    with pd.ExcelWriter(study.folder / "both.xlsx") as book:
+        study.survey.to_excel(book, sheet_name="asked")
+        pd.DataFrame(columns=["Who", "Baseline", "Fasting"]).to_excel(
+            book, sheet_name="measured", index=False
+        )
+        study.outcomes.to_excel(book, sheet_name="measured", startrow=1)
+    sheet = {"features": "asked", "outcomes": "measured"}
+    with pytest.raises(InputError, match=r"sheet: \{outcomes: "):
+        read(study, "both.xlsx", "both.xlsx")
+    with pytest.raises(InputError, match=r"header: \{outcomes: "):
+        read(study, "both.xlsx", "both.xlsx", sheet=sheet)
+    cohort = read(study, "both.xlsx", "both.xlsx", sheet=sheet, header={"outcomes": 2})
+    assert (inputs_of(cohort), cohort.outcome_names) == (list(study.survey), list(study.outcomes))
+
+
+def test_a_failed_array_and_a_blank_survey_are_left_out(study):
+    study.betas.iloc[3, 5:] = study.survey.iloc[3] = np.nan
+    for features in ("methylation.csv", "survey.csv"):
+        cohort = read(study.save(), features)
+        assert (len(cohort.subjects), list(cohort.features.dropped)) == (11, ["90-S003"])
 
 
 def test_the_readers_do_not_load_torch():

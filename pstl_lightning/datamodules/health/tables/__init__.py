@@ -1,1 +1,0 @@
-"""Readers for a cohort's tables. They import neither torch nor Lightning."""
