@@ -15,7 +15,7 @@ COMMANDS = {
     "validate": "Score a checkpoint on the validation data.",
     "test": "Score a checkpoint on the test data.",
     "predict": "Write a checkpoint's predictions as CSV.",
-    "export": "Write a checkpoint's weights as safetensors.",
+    "export": "Write a checkpoint as safetensors, ONNX or a torch program.",
     "score": "Print a placement's proxy cost, and whether it is legal, as JSON.",
 }
 

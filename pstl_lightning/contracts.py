@@ -3,18 +3,40 @@
 import difflib
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 from pytorch_lightning import LightningDataModule, LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.search import DatasetMetric
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Exportable:
+    """What ``export`` traces for ONNX and ``.pt2``.
+
+    Example::
+
+        Exportable(self.net, (torch.randn(2, 6),), ["logits"], {"classes": json.dumps(names)})
+
+    Args:
+        network: What the file computes.
+        inputs: An example of its arguments, by position or by name. Each tensor's first axis is the batch.
+        outputs: The names of the outputs, for ONNX.
+        metadata: Text that is stored in the file.
+    """
+
+    network: nn.Module
+    inputs: tuple[Any, ...] | dict[str, Any]
+    outputs: Sequence[str] = ()
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 class TransferModule(LightningModule):
@@ -84,6 +106,10 @@ class TransferModule(LightningModule):
         """Run one of ``baselines``, and return at least its ``test`` and ``test_full``."""
         raise InputError(f"The model lists the baseline {name}, but has no run_baseline. Define it.")
 
+    def end_method(self, method: str, datamodule: LightningDataModule) -> bool:
+        """Calibrate a method's final weights, say, and tell if they changed. No stage starts from them."""
+        return False
+
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any] | None:
         """Write a scored method's files to ``folder``, and return entries for ``results.json``."""
 
@@ -94,6 +120,9 @@ class TransferModule(LightningModule):
     def export_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Return the tensors and metadata for a safetensors file."""
         return self.state_dict(), {}
+
+    def export_model(self) -> Exportable | None:
+        """Return what ONNX and ``.pt2`` files hold. None means ``forward``, on ``example_input_array``."""
 
 
 class TransferDataModule(LightningDataModule):

@@ -57,6 +57,8 @@ class Findings:
     credit: str = "per candidate"
     rebuilt: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    calibrated: bool = False
+    """Whether leave-one-out evidence chose the scale of the outputs."""
 
 
 @dataclass(frozen=True)

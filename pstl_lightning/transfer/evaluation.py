@@ -15,7 +15,7 @@ from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer
 from pstl_lightning.transfer.trainers import lone_trainer
 
-_DIRECTIONS = {"max": r"acc|f1|auc|r2|iou|precision|recall|reward", "min": r"err|mae|mse|cost|loss"}
+_DIRECTIONS = {"max": r"acc|f1|auc|auroc|r2|iou|precision|recall|reward", "min": r"err|mae|mse|cost|loss"}
 
 
 @dataclass(frozen=True)

@@ -148,9 +148,10 @@ class Experiment:
 
         module = task.module(weights)
         trainer = scoring_trainer(task.config, task.seed, row.method, self.tracker.logger("test", place))
-        if weights is None or row.stages[-1] == "source":
+        changed = module_hooks(module.to(trainer.strategy.root_device)).end_method(row.method, task.target)
+        if changed or weights is None or row.stages[-1] == "source":
             checkpoint = place / MODEL
-            save_module(trainer, module, task.target, checkpoint)
+            save_module(trainer, module.cpu(), task.target, checkpoint)
         else:
             checkpoint = weights.path
         found = {**evaluation.test(trainer, module, task.target, self.headline), **found}

@@ -19,6 +19,7 @@ from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer import evaluation
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer, load_data
+from pstl_lightning.transfer.storage.export import WRITERS, export_program
 from pstl_lightning.transfer.storage.folder import new_folder
 from pstl_lightning.transfer.storage.formats import as_json
 from pstl_lightning.transfer.storage.weights import Weights, export_safetensors
@@ -62,13 +63,17 @@ def predict(config: Config) -> None:
 
 
 def export(config: Config) -> None:
-    """Write a checkpoint's weights as safetensors."""
+    """Write a checkpoint as ONNX or a torch program, by the output's suffix, or else as safetensors."""
     checkpoint = Path(config.options.ckpt_path).expanduser()
     path = _unused(Path(config.options.output or checkpoint.with_suffix(".safetensors")).expanduser())
     module = config.build("model")
     Weights.read(checkpoint).load_into(module)
-    export_safetensors(module, path)
-    print(f"Weights: {path}")
+    if path.suffix.lower() in WRITERS:
+        export_program(module, path)
+        print(f"Model: {path}")
+    else:
+        export_safetensors(module, path)
+        print(f"Weights: {path}")
 
 
 def _unused(path: Path) -> Path:

@@ -1,20 +1,58 @@
-"""The scores of one pass over labelled images, and their picture."""
+"""The metrics that a classifier can be selected by, and the scores of one pass over labelled images."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
 import torch
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
+from torchmetrics.functional import classification
 
 from pstl_lightning.datamodules.class_names import merge_classes
-from pstl_lightning.figures import save_picture, shortened
+
+CALIBRATION_BINS = 15
+
+
+def accuracy(chances: Tensor, truth: Tensor) -> Tensor:
+    """Return the share of right answers. Each metric takes probabilities as (images, classes)."""
+    return classification.multiclass_accuracy(chances, truth, chances.shape[1], "micro", validate_args=False)
+
+
+def f1(chances: Tensor, truth: Tensor) -> Tensor:
+    """Return the mean F1 of the classes that occur or are predicted."""
+    return classification.multiclass_f1_score(chances, truth, chances.shape[1], "macro", validate_args=False)
+
+
+def balanced_accuracy(chances: Tensor, truth: Tensor) -> Tensor:
+    """Return the mean recall of the classes that occur. torchmetrics' mean would count others as 0."""
+    each = classification.multiclass_recall(chances, truth, chances.shape[1], "none", validate_args=False)
+    return each[truth.unique()].mean()
+
+
+def auroc(chances: Tensor, truth: Tensor) -> Tensor:
+    """Return the mean AUROC of each class that occurs against the rest, or a half if only one does."""
+    if len(present := truth.unique()) < 2:
+        return torch.tensor(0.5, device=chances.device)
+    each = [classification.binary_auroc(chances[:, c], truth == c, validate_args=False) for c in present]
+    return torch.stack(each).mean().float()
+
+
+METRICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    metric.__name__: metric for metric in (accuracy, f1, auroc, balanced_accuracy)
+}
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    """Return them on the CPU in double precision, where confident answers still differ, as AUROC needs."""
+    return logits.cpu().double().softmax(1)
+
+
+def selection_score(value: Tensor, brier: Tensor, images: int) -> Tensor:
+    """Break a metric's ties by the mean Brier score, which lies in 0..2 and so counts for under one image.
+
+    Cross-entropy would stop training too early: it rises while accuracy still does.
+    """
+    return value - brier / (2 * images)
 
 
 class Scorecard:
@@ -24,20 +62,15 @@ class Scorecard:
     Nothing is synchronised between ranks: each of them sees every image.
     """
 
-    def __init__(
-        self, outputs: Sequence[str], classes: Sequence[str], device: torch.device, confusion: bool
-    ) -> None:
+    def __init__(self, outputs: Sequence[str], classes: Sequence[str], device: torch.device) -> None:
         self.names, positions = merge_classes(outputs, classes)
         self._positions = torch.tensor(positions, device=device)
-        options = {"validate_args": False, "sync_on_compute": False}
-        count = max(2, len(self.names))
-        self._accuracy = MulticlassAccuracy(count, average="micro", **options).to(device)  # type: ignore[arg-type]
-        self._confusion = MulticlassConfusionMatrix(count, **options).to(device) if confusion else None  # type: ignore[arg-type]
         self._loss, self._brier = (MeanMetric(sync_on_compute=False).to(device) for _ in range(2))
+        self._batches: list[tuple[Tensor, Tensor]] = []
         self.images = 0
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
-        truth, guess = self._positions[labels], logits.argmax(1)
+        truth = self._positions[labels]
         known = truth < logits.shape[1]
         log_probabilities = F.log_softmax(logits.float(), 1)
         loss = F.nll_loss(log_probabilities, truth * known, reduction="none")
@@ -45,49 +78,40 @@ class Scorecard:
         # A diverged network is wrong on every image. torchmetrics would skip its NaN losses.
         self._loss.update(loss[known].nan_to_num(torch.inf, torch.inf))
         self._brier.update(brier.nan_to_num(2.0))
-        self._accuracy.update(guess.where(logits.isfinite().all(1), (truth == 0).long()), truth)
-        if self._confusion is not None:
-            self._confusion.update(guess, truth)
+        self._batches.append((logits.cpu(), truth.cpu()))
         self.images += len(labels)
 
-    def scores(self) -> dict[str, Tensor]:
-        """Return the mean cross-entropy, the accuracy, and ``score``, by which models are selected.
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        """Return every image's logits, and its class as an index into ``names``."""
+        logits, truth = map(torch.cat, zip(*self._batches, strict=True))
+        return logits, truth
 
-        That is the accuracy with ties broken by the Brier score, which lies in 0..2 and so moves it by less
-        than one image. Cross-entropy would stop too early: it rises while accuracy still does.
-        """
-        accuracy = self._accuracy.compute()
-        score = accuracy - self._brier.compute() / (2 * self.images)
-        return {"loss": self._loss.compute(), "accuracy": accuracy, "score": score}
+    def scores(self, selected_by: str, also: Iterable[str] = ()) -> dict[str, Tensor]:
+        """Return the mean cross-entropy, the named metrics, and ``score``, by which models are selected."""
+        answers, device = self._answers(), self._positions.device
+        found = {name: METRICS[name](*answers).to(device) for name in dict.fromkeys([*also, selected_by])}
+        score = selection_score(found[selected_by], self._brier.compute(), self.images)
+        return {"loss": self._loss.compute(), **found, "score": score}
 
     def confusion(self) -> Tensor:
         """Return the counts: a row for each true class, a column for each predicted one."""
-        assert self._confusion is not None
-        return self._confusion.compute().cpu()
+        chances, truth = self._answers()
+        return classification.multiclass_confusion_matrix(chances, truth, chances.shape[1])
 
+    def confidences(self) -> tuple[Tensor, Tensor]:
+        """Return the probability that each answer was given, and whether it was right."""
+        chances, truth = self._answers()
+        confidence, guess = chances.max(1)
+        return confidence.float(), guess == truth
 
-MAX_NUMBERED, MAX_NAMED = 20, 60
+    def calibration_error(self) -> float:
+        """Return the mean gap between confidence and accuracy, over equally wide bins of confidence."""
+        return float(classification.binary_calibration_error(*self.confidences(), CALIBRATION_BINS))
 
-
-def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path) -> None:
-    """Write a PNG of ``counts`` (true class, predicted class), shaded by the share of each true class."""
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
-    side = min(10.0, 3.0 + 0.28 * len(classes))
-    figure = Figure(figsize=(side + 0.8, side), layout="constrained")
-    axes = figure.subplots()
-    shading = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
-    figure.colorbar(shading, shrink=0.7, label="share of the true class", format=PercentFormatter(1))
-    title = f"{counts.trace() / counts.sum():.1%} right of {counts.sum():,} held-out images"
-    axes.set(xlabel="predicted class", ylabel="true class", title=title)
-    if len(classes) <= MAX_NAMED:
-        names = [shortened(name) for name in classes]
-        axes.set_xticks(range(len(names)), names, parse_math=False, fontsize=9)
-        if max(map(len, names)) > 3:
-            for label in axes.get_xticklabels():
-                label.set(rotation=45, ha="right", rotation_mode="anchor")
-        axes.set_yticks(range(len(names)), names, parse_math=False, fontsize=9)
-    if len(classes) <= MAX_NUMBERED:
-        for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.55 else "black"
-            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
-    save_picture(figure, path)
+    def _answers(self) -> tuple[Tensor, Tensor]:
+        logits, truth = self.outputs()
+        count = max(2, len(self.names))
+        chances = F.pad(probabilities(logits), (0, count - logits.shape[1]))
+        diverged = ~logits.isfinite().all(1)
+        chances[diverged] = F.one_hot((truth[diverged] == 0).long(), count).double()
+        return chances, truth

@@ -1,9 +1,7 @@
 """The LightningModule of the image domain."""
 
-import copy
 import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,18 +10,18 @@ from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
 
-from pstl_lightning.contracts import data_hooks
+from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.datamodules.images.datamodule import LABELLED, ImageDataModule
 from pstl_lightning.datamodules.images.dataset import ImageDataset
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import training_loader
 from pstl_lightning.modules.image_classifier.linear_probe import probe
-from pstl_lightning.modules.image_classifier.metrics import Scorecard, draw_confusion
-from pstl_lightning.modules.image_classifier.network import ImageNetworkModule
+from pstl_lightning.modules.image_classifier.metrics import METRICS, probabilities
+from pstl_lightning.modules.image_classifier.scoring import ImageScoringModule, classes_of
 from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.networks.heads import has_batch_norm, output_tensors
+from pstl_lightning.search import DatasetMetric
 from pstl_lightning.seeding import seeded
 
 LEARNING_RATES = (3e-4, 1e-3, 3e-3)
@@ -37,7 +35,7 @@ IMAGES_PER_STAGE = 220_000
 MIN_EPOCHS, MAX_EPOCHS = 4, 200
 
 
-class ImageClassifier(ImageNetworkModule):
+class ImageClassifier(ImageScoringModule):
     """Classify ``(images, labels)`` batches, with images in 0..1. The classes come from the data.
 
     Args:
@@ -53,10 +51,10 @@ class ImageClassifier(ImageNetworkModule):
         classes: Class names or their number, to build the network at once instead of from the data.
         taps: Let the search read every layer. False keeps the bare architecture. Default: true for timm and
             torchvision networks that end in a linear layer.
+        metric: What every method is selected and scored by, and what the search follows: ``accuracy``, or the
+            mean over classes of ``f1``, ``auroc`` or recall (``balanced_accuracy``).
+        class_weights: ``balanced`` makes each class count the same in every method's loss, however rare.
     """
-
-    metric, mode = "accuracy", "max"
-    monitor, monitor_mode = "val_score", "max"
 
     def __init__(
         self,
@@ -68,28 +66,32 @@ class ImageClassifier(ImageNetworkModule):
         transfer: Literal["all", "convolutions"] = "all",
         classes: int | list[str] | None = None,
         taps: bool | None = None,
+        metric: Literal["accuracy", "f1", "auroc", "balanced_accuracy"] = "accuracy",
+        class_weights: Literal["balanced"] | None = None,
     ) -> None:
-        super().__init__(backbone, pretrained, image_size, taps)
+        super().__init__(backbone, pretrained, image_size, taps, metric)
         self.save_hyperparameters(ignore="classes")
         if transfer not in ("all", "convolutions"):
             raise InputError(f"transfer: choose all or convolutions, not {transfer!r}.")
-        self.transfer = transfer
+        if class_weights not in (None, "balanced"):
+            raise InputError(f"class_weights: give balanced or leave it out, not {class_weights!r}.")
+        self.transfer, self.class_weights = transfer, class_weights
+        self._loss_weights: Tensor | None
+        self.register_buffer("_loss_weights", None, persistent=False)
         self._one_cycle, self._given_rates = self.pretrained, (learning_rates, learning_rate)
         default: Sequence[float] = LEARNING_RATES
         if self.pretrained:
             default = BATCH_NORM_RATES if has_batch_norm(self.backbone) else LAYER_NORM_RATES
         self.learning_rates, self.learning_rate = check_rates(*self._given_rates, default)
         self._train_images = 1
-        self._built_while_scoring = False
-        self._scorecards: list[Scorecard] = []
-        self._loaders: list[Any] = []
         if classes:
             self.set_classes([str(n) for n in range(classes)] if isinstance(classes, int) else classes)
 
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Give the network this data's classes, and the data this network's image size."""
         loader = self._serving(datamodule).train_dataloader()
-        self.set_classes(_classes_of(loader))
+        self.set_classes(classes_of(loader))
+        self._weigh_classes(lambda: loader)
         self._train_images = len(loader.dataset)
 
     def attach_to(self, datamodule: LightningDataModule) -> None:
@@ -121,42 +123,36 @@ class ImageClassifier(ImageNetworkModule):
         return {"max_epochs": min(max(epochs, MIN_EPOCHS), MAX_EPOCHS), **stopping}
 
     def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:
-        """Return each image's cross-entropy."""
-        return F.cross_entropy(self(batch[0]), batch[1], reduction="none")
+        """Return each image's cross-entropy, times its class's weight."""
+        return F.cross_entropy(self(batch[0]), batch[1], self._loss_weights, reduction="none")
+
+    def search_metric(self) -> DatasetMetric | None:
+        """Return ``metric``, unless it is accuracy, which the cross-entropy already serves."""
+        if self.metric == "accuracy" or len(self.classes) < 2:
+            return None
+        metric = METRICS[self.metric]
+        return DatasetMetric(
+            lambda logits, labels: metric(probabilities(logits), labels),
+            lambda module, batch: (module(batch[0]), batch[1]),
+            maximize=True,
+        )
 
     def fit_probe(self, datamodule: LightningDataModule) -> None:
         """Fit the output layer alone, by cross-validated logistic regression on augmented copies."""
         head = self.network.get_submodule(output_tensors(self.backbone)[0].rpartition(".")[0])
-        probe(self, head, datamodule.train_dataloader())
+        scale = probe(self, head, datamodule.train_dataloader(), self.metric, self._loss_weights)
+        self._cross_validated = self._head_weights(), scale
         self._learn_from(datamodule)
-
-    def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
-        """Draw the confusion matrix of all held-out images, from the last test if it was on them."""
-        loader = data_hooks(self._serving(copy.copy(datamodule))).full_test_dataloader()
-        just_tested = zip(self._loaders, self._scorecards, strict=True)
-        card = next((card for other, card in just_tested if _same_images(loader, other, card)), None)
-        if card is None:
-            card = self._scorecard(loader, confusion=True)
-            was_training = self.training
-            with torch.no_grad():
-                for images, labels in loader:
-                    card.update(self.eval()(images.to(self.device)), labels.to(self.device))
-            self.train(was_training)
-        draw_confusion(card.confusion().numpy(), card.names, folder / "confusion.png")
-        return {}
 
     def setup(self, stage: str) -> None:
         datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
         if stage == "fit" and isinstance(datamodule, ImageDataModule):
             self.set_classes(datamodule.classes)
-        elif stage == "fit" and not self.classes:
-            self.set_classes(_classes_of(training_loader(self.trainer)))
-
-    def teardown(self, stage: str) -> None:
-        # Lightning takes out of eval mode only the layers that existed when it began to score.
-        if self._built_while_scoring:
-            self._built_while_scoring = False
-            self.train(self.training)
+            self._weigh_classes(datamodule.train_dataloader)
+        elif stage == "fit":
+            if not self.classes:
+                self.set_classes(classes_of(training_loader(self.trainer)))
+            self._weigh_classes(lambda: training_loader(self.trainer))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
@@ -188,58 +184,17 @@ class ImageClassifier(ImageNetworkModule):
         self.log("train_loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch[1]))
         return loss
 
-    def on_validation_start(self) -> None:
-        self._begin_scoring(self.trainer.val_dataloaders, confusion=False)
+    def on_fit_end(self) -> None:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if any(isinstance(own, ParameterSearch) and own.summary().get("calibrated") for own in callbacks):
+            self._cross_validated = self._head_weights(), 1.0
 
-    def validation_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._scorecards[dataloader_idx].update(self(batch[0]), batch[1])
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_scores("val")
-
-    def on_test_start(self) -> None:
-        self._begin_scoring(self.trainer.test_dataloaders, confusion=True)
-
-    test_step = validation_step
-
-    def on_test_epoch_end(self) -> None:
-        self._log_scores("test")
-
-    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[Any]]:
-        """Return the columns ``class`` and ``probability``, after ``file`` if the batch names its images."""
-        images, *rest = [batch] if isinstance(batch, Tensor) else batch
-        probability, best = self(images).float().softmax(1).max(1)
-        files = {"file": list(rest[0])} if rest and isinstance(rest[0][0], str) else {}
-        rounded = [round(value, 6) for value in probability.tolist()]
-        return {**files, "class": [self.classes[index] for index in best.tolist()], "probability": rounded}
-
-    def _begin_scoring(self, loaders: Any, confusion: bool) -> None:
-        self._loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
-        if not self.classes:
-            self.set_classes(_classes_of(self._loaders[0]))
-            self._built_while_scoring = True
-        self._scorecards = [self._scorecard(loader, confusion) for loader in self._loaders]
-
-    def _scorecard(self, loader: Any, confusion: bool) -> Scorecard:
-        dataset = getattr(loader, "dataset", None)
-        classes = dataset.classes if isinstance(dataset, ImageDataset) else self.classes
-        return Scorecard(self.classes, classes, self.device, confusion)
-
-    def _log_scores(self, prefix: str) -> None:
-        for index, (loader, card) in enumerate(zip(self._loaders, self._scorecards, strict=True)):
-            suffix = f"/dataloader_idx_{index}" if len(self._loaders) > 1 else ""
-            # Our loaders give all ranks the same score, which max keeps exact; other loaders are sharded.
-            reduce = "max" if isinstance(getattr(loader, "dataset", None), ImageDataset) else "mean"
-            for name, value in card.scores().items():
-                shown = name == self.metric
-                self.log(f"{prefix}_{name}{suffix}", value, prog_bar=shown, sync_dist=True, reduce_fx=reduce)
-
-    def _serving(self, datamodule: LightningDataModule) -> LightningDataModule:
-        """Have ``datamodule`` serve this network outside a Trainer. Inside one, it asks by itself."""
-        if isinstance(datamodule, ImageDataModule):
-            datamodule.preprocessing = self.preprocessing
-            datamodule.never_test_on(self.trained_on)
-        return datamodule
+    def _weigh_classes(self, training: Callable[[], Any]) -> None:
+        """Give each class the same total weight, and the training images a mean weight of 1."""
+        if self.class_weights:
+            counts = _labels_of(training()).bincount(minlength=len(self.classes))
+            weights = counts.sum() / (counts.count_nonzero() * counts.clamp_min(1))
+            self._loss_weights = weights.to(self.pixel_mean)
 
     def _learn_from(self, datamodule: LightningDataModule | None) -> None:
         if isinstance(datamodule, ImageDataModule):
@@ -247,20 +202,7 @@ class ImageClassifier(ImageNetworkModule):
         self._loaders, self._scorecards = [], []
 
 
-def _classes_of(loader: Any) -> list[str]:
-    """Return the data set's class names, or else number the labels that the loader yields."""
-    names = getattr(getattr(loader, "dataset", None), "classes", None)
-    if names is None:
-        names = range(1 + max(int(batch[1].max()) for batch in loader))
-    return [str(name) for name in names]
-
-
-def _same_images(loader: DataLoader[Any], other: Any, card: Scorecard) -> bool:
-    ours, theirs = loader.dataset, getattr(other, "dataset", None)
-    return (
-        isinstance(ours, ImageDataset)
-        and isinstance(theirs, ImageDataset)
-        and ours.images is theirs.images
-        and ours.indices is theirs.indices
-        and card.images == len(ours)
-    )
+def _labels_of(loader: Any) -> Tensor:
+    if isinstance(dataset := getattr(loader, "dataset", None), ImageDataset):
+        return torch.from_numpy(dataset.images.labels[dataset.indices])
+    return torch.cat([batch[1] for batch in loader])

@@ -10,11 +10,13 @@ from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
+from pstl_lightning.contracts import Exportable
 from pstl_lightning.datamodules.health.encoders import Components
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.modules.outcome_regressor.baselines import BASELINES, predict_baseline
 from pstl_lightning.modules.outcome_regressor.cpg_ranking import cpg_effects, write_ranking
+from pstl_lightning.modules.outcome_regressor.export import from_betas
 from pstl_lightning.modules.outcome_regressor.metrics import outcome_mae, report_errors, scaled_mae
 from pstl_lightning.modules.outcome_regressor.network import OutcomeNetworkModule, Shape, health_data
 from pstl_lightning.networks.outcome_networks import OutcomeMLP
@@ -77,6 +79,9 @@ class OutcomeRegressor(OutcomeNetworkModule):
         rates = check_rates(learning_rates, learning_rate, LEARNING_RATES[network])
         self.learning_rates, self.learning_rate = rates
         self._scored: list[Tensor] = []
+
+    def export_model(self) -> Exportable:
+        return from_betas(self, self.preparation)
 
     def begin_stage(self, stage: str, method: str) -> None:
         if method == "pstl" and isinstance(self.network, OutcomeMLP):

@@ -24,7 +24,7 @@ _CLASSES = [*modules.__all__, *datamodules.__all__, "Greedy", "Subspace"]
 _NOT_FOR = {"fit": {"--seeds", "--methods", "--strategies"}, "compare": {"--method"}}
 _OUTPUT_HELP = {
     "predict": "The CSV file to write, or a folder for predictions.csv. Default: a new folder under runs/.",
-    "export": "The file to write. Default: the checkpoint's name, ending in .safetensors.",
+    "export": "A .safetensors, .onnx or .pt2 file. Default: the checkpoint's name, ending in .safetensors.",
 }
 
 

@@ -197,7 +197,8 @@ class Solved(Search):
         return self._state
 
     def findings(self) -> Findings:
-        return Findings("per sample", notes=list(self._state["notes"]))
+        solved = bool(self._state["outcome"]["mutation"])
+        return Findings("per sample", notes=list(self._state["notes"]), calibrated=solved)
 
 
 def _outputs(fit: Fit, seen: Seen) -> Tensor:

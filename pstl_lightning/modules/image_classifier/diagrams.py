@@ -1,0 +1,64 @@
+"""The pictures of a classifier's answers on held-out images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from numpy.typing import NDArray
+
+from pstl_lightning.figures import save_picture, shortened
+from pstl_lightning.modules.image_classifier.metrics import CALIBRATION_BINS
+
+MAX_NUMBERED, MAX_NAMED = 20, 60
+
+
+def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path) -> None:
+    """Write a PNG of ``counts`` (true class, predicted class), shaded by the share of each true class."""
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    side = min(10.0, 3.0 + 0.28 * len(classes))
+    figure = Figure(figsize=(side + 0.8, side), layout="constrained")
+    axes = figure.subplots()
+    shading = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    figure.colorbar(shading, shrink=0.7, label="share of the true class", format=PercentFormatter(1))
+    title = f"{counts.trace() / counts.sum():.1%} right of {counts.sum():,} held-out images"
+    axes.set(xlabel="predicted class", ylabel="true class", title=title)
+    if len(classes) <= MAX_NAMED:
+        names = [shortened(name) for name in classes]
+        axes.set_xticks(range(len(names)), names, parse_math=False, fontsize=9)
+        if max(map(len, names)) > 3:
+            for label in axes.get_xticklabels():
+                label.set(rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), names, parse_math=False, fontsize=9)
+    if len(classes) <= MAX_NUMBERED:
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=8)
+    save_picture(figure, path)
+
+
+def draw_reliability(
+    confidence: NDArray[np.float32], right: NDArray[np.bool_], error: float, path: Path
+) -> None:
+    """Write a PNG of how often the answers in each bin of ``confidence`` were right, above their number."""
+    counts, edges = np.histogram(confidence, CALIBRATION_BINS, (0, 1))
+    sure, hit = (
+        np.histogram(confidence, edges, weights=values.astype(float))[0][counts > 0] / counts[counts > 0]
+        for values in (confidence, right)
+    )
+    figure = Figure(figsize=(4.6, 5.2), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+    top.plot((0, 1), (0, 1), "--", color="grey", linewidth=1, label="as right as it is sure")
+    top.vlines(sure, sure, hit, linewidth=1, alpha=0.5)
+    areas = 10 + 300 * counts[counts > 0] / counts.sum()
+    top.scatter(sure, hit, areas, clip_on=False, zorder=3)
+    title = f"{right.mean():.1%} right, {confidence.mean():.1%} sure: calibration error {error:.3f}"
+    top.set(xlim=(0, 1), ylim=(0, 1), ylabel="answers that were right")
+    top.set_title(title, fontsize=10, pad=12)
+    top.legend(loc="upper left", frameon=False)
+    bottom.stairs(counts, edges, fill=True)
+    bottom.set(xlabel="probability of the predicted class", ylabel="images")
+    for axis in (top.yaxis, bottom.xaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    save_picture(figure, path)
