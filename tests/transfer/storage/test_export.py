@@ -13,14 +13,15 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
+from torchvision.transforms.functional import normalize
 
 from pstl_lightning import InputError, cli
 from pstl_lightning.networks.backbones import TimmBackbone
 from pstl_lightning.transfer.storage.export import export_program
 from tests.health_samples import Study
-from tests.image_samples import save_folders
 from tests.transfer.plain import Net
 
 ELSEWHERE = """
@@ -58,7 +59,13 @@ def fit(model, data, *args):
 
 
 def fit_images(backbone, *args):
-    save_folders(Path("images"), (10, 10, 10), ("ant", "bee", "cat"))
+    """The class is a tint that a fifth of the images have wrong, so no probability is near 1."""
+    random = np.random.default_rng(0)
+    for index in range(60):
+        pixels = random.integers(0, 200, (32, 32, 3), dtype="u1")
+        pixels[..., (index + (index % 5 == 0)) % 3] += 8
+        (folder := Path("images", ("ant", "bee", "cat")[index % 3])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
     model = {"class_path": "ImageClassifier", "init_args": {"backbone": backbone, "image_size": 32}}
     data = {"class_path": "ImageFolderDataModule", "init_args": {"data_dir": "images", "augment": 0}}
     fit(model, data, *args)
@@ -67,6 +74,10 @@ def fit_images(backbone, *args):
 def predicted(*args):
     call("predict", "--ckpt_path=out/model.ckpt", "--output=predicted.csv", *args)
     return pd.read_csv("predicted.csv")
+
+
+def pixels_of(table):
+    return np.stack([Image.open(file) for file in table["file"]]).transpose(0, 3, 1, 2) / 255
 
 
 def run_elsewhere(inputs, *keys):
@@ -83,18 +94,10 @@ def run_elsewhere(inputs, *keys):
 def test_a_tapped_image_model_gives_the_predictions(backbone):
     fit_images(backbone, "--method=search")
     assert load_file("out/model.safetensors")["tap_weight"].any()
-    # Blends of two classes, whose probabilities are far from 1.
-    ant, bee = (
-        np.asarray(Image.open(min(Path("images", n).iterdir())).resize((32, 32))) for n in ("ant", "bee")
-    )
-    pixels = np.stack([share * ant + (1 - share) * bee for share in np.linspace(0.3, 0.7, 6)]).astype("u1")
-    Path("new").mkdir()
-    for index, image in enumerate(pixels):
-        Image.fromarray(image).save(f"new/{index}.png")
-    table = predicted("--data.predict_dir=new")
+    table = predicted()
     assert table["probability"].min() < 0.99
 
-    for logits, classes, how in run_elsewhere(pixels.transpose(0, 3, 1, 2) / 255, "classes", "preprocessing"):
+    for logits, classes, how in run_elsewhere(pixels_of(table), "classes", "preprocessing"):
         probability, best = torch.tensor(logits).softmax(1).max(1)
         assert [classes[index] for index in best] == table["class"].tolist()
         assert probability.tolist() == pytest.approx(table["probability"].tolist(), abs=2e-3)
@@ -109,7 +112,7 @@ def test_a_tapped_model_comes_back_whole_and_timm_refuses_it(capsys):
 
     capsys.readouterr()
     call("test", "--ckpt_path=out/model.ckpt")
-    assert json.loads(capsys.readouterr().out)["test_full"] == run["test_full"] == 1
+    assert json.loads(capsys.readouterr().out)["test_full"] == run["test_full"] > 0.5
     call("fit", "--source_weights=out/model.safetensors", "--method=zero_shot", "--output=again")
     first, again = (load_file(f"{folder}/model.safetensors")["tap_weight"] for folder in ("out", "again"))
     torch.testing.assert_close(again / again.norm(), first / first.norm())
@@ -127,9 +130,8 @@ def test_without_moved_taps_timm_loads_the_model_that_predicts(options):
     fit_images("timm/test_resnet", *options)
     network, table = timm.create_model("test_resnet", num_classes=3).eval(), predicted()
     network.load_state_dict(load_file("out/model.safetensors"))
-    config = network.pretrained_cfg
-    pixels = np.stack([Image.open(file).resize((32, 32), Image.BICUBIC) for file in table["file"]])
-    images = torch.tensor((pixels / 255 - config["mean"]) / config["std"]).float().permute(0, 3, 1, 2)
+    how = json.loads(safe_open("out/model.safetensors", "pt").metadata()["preprocessing"])
+    images = normalize(torch.tensor(pixels_of(table)).float(), how["mean"], how["std"])
     assert network(images).softmax(1).amax(1).tolist() == pytest.approx(
         table["probability"].tolist(), abs=1e-4
     )

@@ -1,0 +1,97 @@
+"""The metric that the config names selects, scores and guides every method; so do class weights."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+from sklearn.utils.class_weight import compute_sample_weight
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from pstl_lightning import ImageClassifier, InputError, cli
+from pstl_lightning.modules.image_classifier import linear_probe
+from pstl_lightning.modules.image_classifier.metrics import Scorecard
+from tests.image_samples import array_data, quiet_trainer
+
+REFERENCE = {
+    "accuracy": lambda truth, chances: metrics.accuracy_score(truth, chances.argmax(1)),
+    "f1": lambda truth, chances: metrics.f1_score(truth, chances.argmax(1), average="macro"),
+    "balanced_accuracy": lambda truth, chances: metrics.balanced_accuracy_score(truth, chances.argmax(1)),
+    "auroc": lambda truth, chances: np.mean(
+        [metrics.roc_auc_score(truth == label, chances[:, label]) for label in truth.unique()]
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
+@pytest.mark.parametrize("name", REFERENCE)
+def test_a_metric_is_that_of_all_batches_and_of_the_classes_that_occur(name):
+    torch.manual_seed(0)
+    truth = torch.tensor([0] * 30 + [1] * 8 + [3] * 3)
+    logits = 10 * (torch.randn(41, 4) + F.one_hot(truth))
+    card = Scorecard("abcd", "abcd", torch.device("cpu"))
+    for batch in zip(logits.split(7), truth.split(7), strict=True):
+        card.update(*batch)
+
+    scores, expected = card.scores(name), REFERENCE[name](truth, logits.double().softmax(1))
+    assert scores[name] == pytest.approx(expected) and 0 < expected - scores["score"] < 1 / 41
+    if name != "accuracy":
+        followed = ImageClassifier(classes=4, image_size=8, metric=name).search_metric()
+        assert followed.gain(logits, truth) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_balanced_class_weights_are_scikit_learns(tmp_path, plain):
+    module, data = ImageClassifier(image_size=8, class_weights="balanced"), array_data(tmp_path, (40, 10, 5))
+    images, labels = map(torch.cat, zip(*data.train_dataloader(), strict=True))
+    quiet_trainer(limit_val_batches=0).fit(
+        module, DataLoader(TensorDataset(images, labels), 8) if plain else data
+    )
+    ratio = module.search_fitness([images, labels]) / F.cross_entropy(
+        module(images), labels, reduction="none"
+    )
+    np.testing.assert_allclose(ratio.detach(), compute_sample_weight("balanced", labels), rtol=1e-4)
+
+
+def test_the_probe_takes_the_penalty_that_the_metric_favours():
+    torch.manual_seed(0)
+    labels = (torch.arange(200) % 10 == 0).long()
+    features = torch.randn(1, 200, 20) + 0.3 * labels[:, None]
+
+    def recall(metric, class_weights=None):
+        fit = linear_probe.fit_head(
+            features, labels, torch.zeros(2, 20), torch.zeros(2), metric, class_weights
+        )
+        return metrics.balanced_accuracy_score(labels, fit[2].argmax(1))
+
+    assert recall("accuracy") < recall("balanced_accuracy")
+    assert recall("accuracy") + 0.05 < recall("accuracy", torch.tensor([1.0, 9.0]))
+
+
+def test_the_configs_metric_scores_each_method_and_the_search_follows_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    random, labels = np.random.default_rng(0), (np.arange(600) % 8 == 0).astype(int)
+    images = random.integers(0, 200, (600, 8, 8, 3)) + 8 * labels[:, None, None, None]
+    np.savez("rare.npz", images=images.astype("u1"), labels=labels)
+    config = {
+        "model": {"class_path": "ImageClassifier", "init_args": {"image_size": 8, "taps": True}},
+        "source": {"class_path": "FontDigitsDataModule", "init_args": {"train_size": 40}},
+        "data": {"class_path": "ArrayDataModule", "init_args": {"train": "rare.npz", "augment": 0}},
+        "trainer": {"max_epochs": 1},
+    }
+    (tmp_path / "task.yaml").write_text(json.dumps(config))
+    found = {}
+    for name, option in (("loss", "--metric"), ("metric", "--model.metric")):
+        options = ["--method=search", f"{option}=balanced_accuracy", f"--output={name}"]
+        cli.main(["fit", "--config=task.yaml", *options])
+        found[name] = json.loads((tmp_path / name / "results.json").read_text())
+        assert (found[name]["metric"], found[name]["mode"]) == ("balanced_accuracy", "max")
+    assert found["metric"]["runs"][0]["test_full"] > found["loss"]["runs"][0]["test_full"] + 0.03
+
+
+@pytest.mark.parametrize("option", ["metric", "class_weights"])
+def test_an_unknown_choice_is_named(option):
+    with pytest.raises(InputError, match=f"{option}: .*'best'"):
+        ImageClassifier(**{option: "best"})
