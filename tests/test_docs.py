@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import pytorch_lightning as pl
+import torch
 
 from pstl_lightning import ImageClassifier, ParameterSearch
+from pstl_lightning.transfer.storage.export import export_program
 from pstl_lightning.transfer.storage.weights import export_safetensors
 from tests.health_samples import Study
 from tests.image_samples import mnist_files
@@ -71,7 +73,7 @@ def test_a_new_strategy():
 
 
 def test_images(tmp_path):
-    training, loading = snippets(ROOT / "docs" / "images.md")
+    training, onnx, pt2, loading = snippets(ROOT / "docs" / "images.md")
     names = {}
     exec(training, names)
     assert names["trainer"].callback_metrics["test_accuracy"] > 0.3
@@ -81,6 +83,13 @@ def test_images(tmp_path):
     exec(loading, names)
     assert names["classes"] == ["cat", "dog"]
     assert names["network"].fc.weight.equal(module.network.fc.weight)
+
+    for name, snippet in (("model.onnx", onnx), ("model.pt2", pt2)):
+        export_program(names["model"], tmp_path / name)
+        exec(snippet, names)
+    own = names["model"](torch.zeros(1, 3, 16, 16)).softmax(1)
+    torch.testing.assert_close(names["probabilities"], own)
+    assert names["answer"] == names["model"].classes[own.argmax()]
 
 
 def test_your_cohort():

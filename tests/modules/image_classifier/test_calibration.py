@@ -44,7 +44,8 @@ def test_it_follows_moved_taps():
     before = module.eval()(images)
     assert module.end_method("zero_shot", data)
     after = module(images)
-    assert (factor := after.norm() / before.norm()) < 0.5
+    factor = after.norm() / before.norm()
+    assert factor < 0.5
     torch.testing.assert_close(after, factor * before)
 
 
