@@ -4,10 +4,11 @@ import json
 import sys
 from argparse import ArgumentError
 from collections.abc import Sequence
+from functools import partial
 
 from jsonargparse import ArgumentParser
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, is_out_of_memory
 
 COMMANDS = {
     "fit": "Run one method and save the adapted model.",
@@ -33,6 +34,12 @@ def main(args: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        remedy = "Lower data.batch_size or search_options.cache_mb, or use a smaller model."
+        print(f"error: There is not enough memory. {remedy}", file=sys.stderr)
+        raise SystemExit(1) from None
 
 
 def _root_parser(command: str, own: ArgumentParser) -> ArgumentParser:
@@ -51,12 +58,11 @@ def _root_parser(command: str, own: ArgumentParser) -> ArgumentParser:
 
 def _transfer(command: str, args: list[str]) -> None:
     from pstl_lightning.transfer import console, experiment, inference
-    from pstl_lightning.transfer.config.parser import command_parser, parse_config
+    from pstl_lightning.transfer.config.parser import parse_config
 
     action = experiment.run if command in ("fit", "compare") else vars(inference)[command]
     with console.console():
-        parser = command_parser(command, COMMANDS[command])
-        action(parse_config(_root_parser(command, parser), parser, command, args))
+        action(parse_config(partial(_root_parser, command), command, COMMANDS[command], args))
 
 
 def _score(args: list[str]) -> None:

@@ -39,13 +39,25 @@ class TransferModule(LightningModule):
     """The name of the headline metric: ``test_step`` logs ``test_<metric>``. None picks a logged value."""
     mode: str | None = None
     """``max`` or ``min``: whether the metric should be high or low. None goes by its name."""
-    monitor: str = "val_loss"
-    """The logged value that stops training early, and picks the best epoch and learning rate."""
-    monitor_mode: str = "min"
+    monitor: str | None = None
+    """The logged value that stops training early, and picks the epoch and rate. None picks a logged value."""
+    monitor_mode: str | None = None
+    """``max`` or ``min``. None goes by its name."""
+    default_method: str = "search"
+    """What ``fit`` runs when it is given no method."""
+    unsuited_methods: Sequence[str] = ()
+    """The methods that make no sense for this module."""
+    batch_kind: str | None = None
+    """What its batches hold, such as ``images``. A DataModule that names another kind is refused."""
+    scores_in_conclude: bool = False
+    """Whether ``conclude`` returns ``test`` and ``test_full``, so that the ``test`` command calls it too."""
     pretrained: bool = False
     """Whether the module's own weights serve when the config has no source."""
-    learning_rates: Sequence[float] = ()
-    """The target stage trains once with each as ``learning_rate``, and keeps what validates best."""
+    learning_rates: Sequence[float] | None = None
+    """The target stage trains once with each as ``learning_rate``, and keeps what validates best.
+
+    With None, and no ``trainer_defaults``, it tries multiples of the optimizer's own rates.
+    """
     learning_rate: float
     search_parameters: str | list[str] | None = None
     """Name patterns of the parameters to search when the user gives none. None searches all."""
@@ -78,7 +90,7 @@ class TransferModule(LightningModule):
         """Return a metric of the whole data set for the search to follow, after the fitness."""
 
     def fit_probe(self, datamodule: LightningDataModule) -> None:
-        """Fit only the output layer. Overriding it enables ``linear_probe`` and ``lp_ft``."""
+        """Fit only the output layer. Without it, the probe is a regression on that layer's inputs."""
 
     def run_baseline(self, name: str, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Run one of ``baselines``, and return at least its ``test`` and ``test_full``."""
@@ -109,6 +121,9 @@ class TransferDataModule(LightningDataModule):
         InputError: Where a subclass is defined, if it has what looks like a misspelt hook.
     """
 
+    batch_kind: str | None = None
+    """What its batches hold, such as ``images``. A module that names another kind is refused."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _check_spelling(cls, TransferDataModule)  # type: ignore[arg-type]
@@ -119,6 +134,9 @@ class TransferDataModule(LightningDataModule):
     def full_test_dataloader(self) -> Any:
         """Return all held-out data, which is scored as ``test_full``."""
         return self.test_dataloader()
+
+    def fingerprint(self) -> str | None:
+        """Return a text that changes when the data does, for a resume to check. None has samples read."""
 
     @property
     def _running_module(self) -> LightningModule | None:
@@ -155,8 +173,10 @@ class _Adapter:
 
     def __getattr__(self, name: str) -> Any:
         member, default = getattr(self._own, name, None), vars(self._contract).get(name)
+        if isinstance(default, FunctionType) and not callable(member):
+            member = None
         # A plain module's metric is often a torchmetrics object, which names nothing.
-        if member is not None and (isinstance(member, str) or name not in ("metric", "mode")):
+        if member is not None and (isinstance(member, str) or name not in ("metric", "mode", "monitor")):
             return member
         return MethodType(default, self) if isinstance(default, FunctionType) else default
 

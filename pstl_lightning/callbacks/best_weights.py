@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from pstl_lightning.packages import EitherCheckpoint
 
 
 def is_better(score: float | None, other: float | None, mode: str) -> bool:
@@ -17,6 +19,13 @@ def is_better(score: float | None, other: float | None, mode: str) -> bool:
     return score > other if mode == "max" else score < other
 
 
+def non_finite(module: nn.Module) -> str | None:
+    """Return a weight or running statistic with a NaN or an infinity. Other buffers may be masks."""
+    statistics = [(name, values) for name, values in module.named_buffers() if "running_" in name]
+    tensors = [*module.named_parameters(), *statistics]
+    return next((name for name, it in tensors if not (is_lazy(it) or it.isfinite().all())), None)
+
+
 def copy_weights(module: nn.Module) -> dict[str, Any]:
     """Return a state dict that later training leaves unchanged."""
     return {
@@ -25,7 +34,7 @@ def copy_weights(module: nn.Module) -> dict[str, Any]:
     }
 
 
-class BestWeights(Checkpoint):
+class BestWeights(EitherCheckpoint):
     """Remember the weights with the best ``monitor``. Both stay None if it never has a finite value.
 
     With ``keep_last`` only the last score is noted, as suits a learning rate that falls to zero.
@@ -46,6 +55,8 @@ class BestWeights(Checkpoint):
         if value is not None and self.keep_last:
             self.score = float(value) if math.isfinite(value) else None
         elif value is not None and is_better(float(value), self.score, self.mode):
+            if non_finite(pl_module):  # Its accuracy is finite all the same.
+                return
             self.score, self.weights = float(value), copy_weights(pl_module)
 
     def state_dict(self) -> dict[str, Any]:

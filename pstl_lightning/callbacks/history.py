@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint
 
+from pstl_lightning.callbacks.best_weights import non_finite
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
+from pstl_lightning.packages import EitherCheckpoint
 
 Point = dict[str, Any]
 """One epoch or generation: ``step`` and the values logged in it."""
@@ -20,8 +21,10 @@ SHORTEST_GAP = 0.25
 """Seconds that pass before the first such checkpoint, and at least between two."""
 
 
-class History(Checkpoint):
+class History(EitherCheckpoint):
     """Record a point per epoch, and now and then save a checkpoint between two epochs.
+
+    It ends a fit whose weights are no longer finite, so that those are never saved.
 
     Args:
         path: The checkpoint to resume from, or None to save none.
@@ -44,6 +47,14 @@ class History(Checkpoint):
         """The time since this history was made, plus that of the work which it resumed."""
         return time.perf_counter() - self._started
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning steps a plateau scheduler after the checkpoint is saved, so a resume makes up for it."""
+        last = self.points[-1] if self.points else {}
+        for config in trainer.lr_scheduler_configs:
+            due = config.monitor in last and last["step"] % config.frequency == 0
+            if due and config.reduce_on_plateau and config.interval == "epoch":
+                pl_module.lr_scheduler_step(config.scheduler, last[str(config.monitor)])  # type: ignore[arg-type]
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated = not trainer.sanity_checking
 
@@ -52,6 +63,8 @@ class History(Checkpoint):
         self._validated = False
         if trainer.is_global_zero:
             self.listener(self.points[-1])
+        diverged = bool(non_finite(pl_module))
+        trainer.should_stop |= trainer.strategy.reduce_boolean_decision(diverged, all=False)
         # A checkpoint forgets that the fit was about to stop, so resuming it would train on.
         ending = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
         if self.path and not ending and trainer.strategy.broadcast(time.perf_counter() >= self._next_save):

@@ -1,12 +1,13 @@
 """Random numbers that are the same after a resume."""
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import LightningModule, Trainer
 
 from pstl_lightning.loop import start_next_epoch_afresh
+from pstl_lightning.packages import EitherCallback
 from pstl_lightning.search.randomness import reseed
 
 
-class ReseedEpochs(Callback):
+class ReseedEpochs(EitherCallback):
     """Seed each epoch from its number and rank, so that shuffling and dropout need no saved state."""
 
     def __init__(self, *purpose: int | str) -> None:

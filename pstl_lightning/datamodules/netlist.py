@@ -34,6 +34,8 @@ class NetlistDataModule(TransferDataModule):
         test_episodes: The episodes of a test.
     """
 
+    batch_kind = "chip designs"
+
     def __init__(
         self,
         designs: str | list[str],
@@ -77,6 +79,9 @@ class NetlistDataModule(TransferDataModule):
                 name += f"_{len(designs) + 1}"
             designs[name.lower()] = replace(design, name=name)
         self.loaded, self._seed = list(designs.values()), run_seed()
+
+    def fingerprint(self) -> str:
+        return " ".join(design.fingerprint for design in self.loaded)
 
     def train_dataloader(self) -> DataLoader[Any]:
         batches = _TrainingBatches(len(self.loaded), self._seed, self.batch_size, self.search_episodes)

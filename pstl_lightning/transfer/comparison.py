@@ -11,7 +11,8 @@ from scipy.special import stdtrit
 from pstl_lightning.transfer.methods import Row
 
 REFERENCE = Row("finetune")
-_STANDARD = {"seed", "test", "test_full", "seconds", "source_seconds", "validation", "learning_rate"}
+_STANDARD = {"seed", "test", "test_full", "seconds", "source_seconds", "validation"}
+_STANDARD |= {"learning_rate", "rate_factor"}
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -53,6 +54,11 @@ class Line:
     runs: dict[int, Mapping[str, Any]]
     difference: Estimate | None
     verdict: str
+
+    @property
+    def untuned(self) -> list[str]:
+        """Why it could not be tuned in some seed, if so."""
+        return list(dict.fromkeys(run["untuned"] for run in self.runs.values() if run.get("untuned")))
 
     def estimate(self, key: str) -> Estimate:
         return Estimate.of([run.get(key) for run in self.runs.values()])
@@ -100,12 +106,27 @@ class Comparison:
         spread = "one seed" if len(self.seeds) == 1 else f"mean ± 95% interval over {len(self.seeds)} seeds"
         return f"{self.metric} ({direction} is better), {spread}"
 
+    def caveats(self, *lines: Line) -> list[str]:
+        """Return a sentence on each of these lines, or of all, that could not be tuned."""
+        return [
+            f"{line.row.label} is untuned: {reason}."
+            for line in lines or self.lines
+            for reason in line.untuned
+        ]
+
+    def _qualified(self, line: Line) -> str:
+        doubts = ["untuned"] * bool(line.untuned)
+        if self.reference and self.reference.untuned and line is not self.reference:
+            doubts.append("finetune untuned")
+        return f"{line.verdict} ({', '.join(doubts)})".strip() if doubts else line.verdict
+
     def table(self) -> list[list[str]]:
         """Return the header and a list of cells per line."""
         paired = ["against finetune", "verdict"] if self.reference and len(self.lines) > 1 else []
         table = [["method", "test_full", *paired, "seconds", "test", *self.extras]]
         for line in self.lines:
-            against = [line.difference.text("+") if line.difference else "", line.verdict] if paired else []
+            difference = line.difference.text("+") if line.difference else ""
+            against = [difference, self._qualified(line)] if paired else []
             extras = [line.estimate(key).mean for key in self.extras]
             table.append(
                 [
@@ -126,4 +147,4 @@ class Comparison:
         table = self.table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        return "\n".join([self.caption, *lines])
+        return "\n".join([self.caption, *lines, *self.caveats()])

@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
-from lightning_fabric.utilities.warnings import PossibleUserWarning
 from pytorch_lightning.utilities import rank_zero_only
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from pstl_lightning import messages
+from pstl_lightning.packages import PACKAGES
 
 # Stages skip validation or freeze layers on purpose, and the last one is Lightning's own to mend.
 _EXPECTED_WARNINGS = (
@@ -20,8 +23,9 @@ _EXPECTED_WARNINGS = (
 
 @rank_zero_only
 def say(text: str, file: TextIO | None = None) -> None:
-    """Print ``text`` once, however many ranks run."""
-    print(text, file=file, flush=True)
+    """Print ``text`` once, however many ranks run, above any bar."""
+    with tqdm.external_write_mode():
+        print(text, file=file, flush=True)
 
 
 class _Notes(logging.Handler):
@@ -33,7 +37,9 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
-        if text not in self._said:
+        if record.name == messages.log.name:  # The time left.
+            say(text, sys.stderr)
+        elif text not in self._said:
             self._said.add(text)
             say(f"note: {text}", sys.stderr)
 
@@ -45,7 +51,8 @@ def console() -> Iterator[None]:
     # Once the lightning package is imported too, both packages log under its names.
     names = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
     with warnings.catch_warnings(), ExitStack() as undo:
-        warnings.filterwarnings("ignore", category=PossibleUserWarning)
+        for package in PACKAGES:
+            warnings.filterwarnings("ignore", category=package.utilities.warnings.PossibleUserWarning)
         warnings.filterwarnings("ignore", message="|".join(_EXPECTED_WARNINGS))
         for logger in (ours, *map(logging.getLogger, names)):
             undo.callback(logger.setLevel, logger.level)

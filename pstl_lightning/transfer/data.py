@@ -4,15 +4,16 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, cast
 
 from pytorch_lightning import LightningDataModule, Trainer, seed_everything
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from pstl_lightning.contracts import data_hooks, overridden
 from pstl_lightning.datamodules.samplers import EvaluationSampler
 from pstl_lightning.errors import InputError
+from pstl_lightning.packages import defines, package_of
 from pstl_lightning.transfer.config.options import Config
 
 log = logging.getLogger(__name__)
@@ -65,27 +66,34 @@ def for_trainer(data: LightningDataModule, trainer: Trainer, full_test: bool = F
     own = copy.copy(data)
     own.trainer = trainer
     loaders = {"test_dataloader": data_hooks(own).full_test_dataloader} if full_test else {}
-    if trainer.world_size > 1 and is_overridden("val_dataloader", own):
+    if trainer.world_size > 1 and defines(own, "val_dataloader"):
         loaders["val_dataloader"] = partial(_unsharded, own.val_dataloader)
-    if is_overridden("predict_dataloader", own):
+    if defines(own, "predict_dataloader"):
         loaders["predict_dataloader"] = partial(_unsharded, own.predict_dataloader)
-    return cast(LightningDataModule, _ReadyData(own, loaders))
+    return cast(LightningDataModule, _ReadyData(own, loaders, package_of(trainer).LightningDataModule))
 
 
 class _ReadyData:
-    """A proxy with ``loaders`` of its own. Hooks, state and attributes are the DataModule's."""
+    """A proxy with ``loaders`` of its own. Hooks, state and attributes are the DataModule's.
 
-    # Under DDP, Lightning makes a process group for each prepare_data that differs from the base class's.
-    prepare_data, setup = LightningDataModule.prepare_data, LightningDataModule.setup
-    teardown = LightningDataModule.teardown
+    It passes for a ``base``, the DataModule of the Trainer's package, whichever package ``data`` is from.
+    """
 
-    def __init__(self, data: LightningDataModule, loaders: dict[str, Any]) -> None:
-        vars(self).update(loaders, _data=data)
+    def __init__(self, data: LightningDataModule, loaders: dict[str, Any], base: type) -> None:
+        # Under DDP, Lightning makes a process group for each prepare_data that differs from the base class's.
+        idle = ["prepare_data", "setup", "teardown"]
+        kind = type(data)
+        if not isinstance(data, base):
+            kind = type(kind.__name__, (kind, base), {"__qualname__": kind.__qualname__})
+            hooks = (name for name in dir(base) if isinstance(getattr(base, name), FunctionType))
+            idle += [name for name in hooks if name[0] != "_" and not defines(data, name)]
+        own = {name: MethodType(getattr(base, name), self) for name in idle}
+        vars(self).update(own | loaders, _data=data, _kind=kind)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:
+    def __class__(self) -> Any:
         """For ``isinstance``, and for the key under which Lightning saves the state."""
-        return type(self._data)
+        return self._kind
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_data"), name)

@@ -4,18 +4,22 @@ import re
 from dataclasses import dataclass
 
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torchmetrics import Metric
 
 from pstl_lightning.contracts import data_hooks, module_hooks, overridden
 from pstl_lightning.errors import InputError
+from pstl_lightning.packages import defines
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.seeding import run_seed
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer
+from pstl_lightning.transfer.failures import first_meeting, lightning_refusals
 from pstl_lightning.transfer.trainers import lone_trainer
 
-_DIRECTIONS = {"max": r"acc|f1|auc|r2|iou|precision|recall|reward", "min": r"err|mae|mse|cost|loss"}
+_DIRECTIONS = {
+    "max": r"acc|f1|auc|r2|iou|precision|recall|reward",
+    "min": r"err|mae|mse|cost|loss|nll|perplexity",
+}
 
 
 @dataclass(frozen=True)
@@ -29,19 +33,18 @@ class Headline:
     @classmethod
     def of(cls, config: Config, module: LightningModule, data: LightningDataModule) -> "Headline":
         """Take the config's choice or the module's. For a plain module, see what one test batch logs."""
-        if not is_overridden("test_step", module) or not is_overridden("test_dataloader", data):
+        if not defines(module, "test_step") or not defines(data, "test_dataloader"):
             raise InputError("Methods are scored on test data. Define test_step and test_dataloader.")
         hooks, mode = module_hooks(module), config.options.mode
         asked = config.options.metric or hooks.metric
         if hooks.mode and asked and asked == hooks.metric:
             return cls(asked, mode or hooks.mode, f"test_{asked}")
 
-        trainer = lone_trainer(config, limit_test_batches=1)
-        names = {re.sub(r"^test[_/]", "", name): name for name in _score("test", trainer, module, data)}
+        names = {re.sub(r"^test[_/]", "", name): name for name in try_batch("test", config, module, data)}
         candidates = [name for name in names if asked in (None, name, names[name])]
-        for direction, pattern in _DIRECTIONS.items():
+        for direction in _DIRECTIONS:
             for name in sorted(candidates, key=lambda name: "loss" in name):
-                if re.search(pattern, name, re.IGNORECASE) and not (direction == "max" and "loss" in name):
+                if _direction(name) == direction:
                     return cls(name, mode or direction, names[name])
         if len(candidates) == 1 and mode:
             return cls(candidates[0], mode, names[candidates[0]])
@@ -51,8 +54,59 @@ class Headline:
         )
 
 
+@dataclass(frozen=True)
+class Monitor:
+    """The logged value that picks the epoch and the learning rate, and whether it should be high or low."""
+
+    name: str = "val_loss"
+    mode: str = "min"
+
+    @classmethod
+    def of(cls, config: Config, module: LightningModule, data: LightningDataModule) -> "Monitor":
+        """Take the config's choice or the module's. Otherwise see what one validation batch logs."""
+        hooks, asked, mode = module_hooks(module), config.options.monitor, config.options.monitor_mode
+        if hooks.monitor and asked in (None, hooks.monitor):
+            return cls(hooks.monitor, mode or hooks.monitor_mode or _direction(hooks.monitor) or "min")
+        logged = try_batch("validate", config, module, data) if can_validate(module, data) else []
+        if asked and asked not in logged:
+            raise InputError(
+                f"monitor: {type(module).__name__} logs no {asked} in validation, but "
+                f"{', '.join(logged) or 'nothing'}. Name a value that it logs."
+            )
+        # The plainest name is the total, as val/loss is beside val/loss_boxes.
+        known = sorted(filter(_direction, logged), key=lambda n: (n != cls.name, "loss" not in n, len(n)))
+        name = asked or next(iter(known), cls.name)
+        mode = mode or _direction(name)
+        if mode is None:
+            raise InputError(f"monitor: should {name} be high or low? Give monitor_mode, as max or min.")
+        return cls(name, mode)
+
+
+def _direction(name: str) -> str | None:
+    found = [mode for mode, pattern in _DIRECTIONS.items() if re.search(pattern, name, re.IGNORECASE)]
+    # An f1_loss and an accuracy_error should be low.
+    return found[-1] if found else None
+
+
+def check_kinds(module: LightningModule, data: LightningDataModule) -> None:
+    """Refuse a module and a DataModule that name different kinds of batch."""
+    wanted, served = module_hooks(module).batch_kind, data_hooks(data).batch_kind
+    if wanted and served and wanted != served:
+        raise InputError(
+            f"{type(module).__name__} takes {wanted}, and {type(data).__name__} serves {served}. "
+            "Give a model and data of the same domain."
+        )
+
+
+def try_batch(loop: str, config: Config, module: LightningModule, data: LightningDataModule) -> list[str]:
+    """Return the names that one batch logs in the ``loop``, which is ``test`` or ``validate``."""
+    trainer = lone_trainer(config, limit_test_batches=1, limit_val_batches=1, inference_mode=False)
+    with first_meeting(module, data):
+        return list(_score(loop, trainer, module, data))
+
+
 def can_validate(module: LightningModule, data: LightningDataModule) -> bool:
-    return is_overridden("validation_step", module) and is_overridden("val_dataloader", data)
+    return defines(module, "validation_step") and defines(data, "val_dataloader")
 
 
 def validate(trainer: Trainer, module: LightningModule, data: LightningDataModule) -> dict[str, float]:
@@ -80,5 +134,6 @@ def _score(
 ) -> dict[str, float]:
     reseed(run_seed(), loop)
     run = trainer.test if loop == "test" else trainer.validate
-    results = run(module, datamodule=for_trainer(data, trainer, full_test=full), verbose=False)
+    with lightning_refusals():
+        results = run(module, datamodule=for_trainer(data, trainer, full_test=full), verbose=False)
     return {name: value for result in results for name, value in result.items()}

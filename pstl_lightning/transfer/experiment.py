@@ -16,40 +16,46 @@ from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.console import say
 from pstl_lightning.transfer.launcher import Launcher, stop_on_signals
 from pstl_lightning.transfer.methods import Row
+from pstl_lightning.transfer.plan import Plan, choose_rows
 from pstl_lightning.transfer.report.page import write_report
 from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, is_done, read_weights
 from pstl_lightning.transfer.storage.checkpoints import save_module
-from pstl_lightning.transfer.storage.folder import check_output, claim_folder
+from pstl_lightning.transfer.storage.folder import check_data, check_output, claim_folder, keep_choices
 from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import export_safetensors
-from pstl_lightning.transfer.task import Task, choose_rows, source_weights_path
+from pstl_lightning.transfer.task import Task, source_weights_path
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import scoring_trainer
 
 Result = dict[str, Any]
 """One entry of ``runs`` in ``results.json``."""
+_REPORTED = ("validation", "learning_rate", "rate_factor", "untuned", "search")
 
 
-def run(config: Config) -> None:
-    """Check all input, claim the folder, start the ranks and do whatever the folder still lacks."""
+def run(config: Config) -> Path | None:
+    """Check all input, claim the folder, start the ranks and do whatever the folder still lacks.
+
+    Return the folder, unless another process did the work.
+    """
     launcher = Launcher(scoring_trainer(config))
     tracker = Tracker(config, launcher.is_first)
     if launcher.delegate(config):
-        return
+        return None
     first_seed, weights = config.options.seed_everything, source_weights_path(config)
     seeds = range(first_seed, first_seed + (config.options.seeds if config.command == "compare" else 1))
+    keep_choices(config)
     rows = choose_rows(config)
     with stop_on_signals(), ExitStack() as stack:
-        task = plan = None
+        task = settled = None
         if launcher.is_first:
             check_output(config, weights)
             task = Task.load(config, first_seed, rows)
-            headline = task.rehearse(rows)
-            plan = stack.enter_context(claim_folder(config, weights)), headline
+            plan = Plan.rehearse(task, rows)
+            settled = stack.enter_context(claim_folder(config, weights)), plan
         stack.enter_context(launcher.joined())
-        plan = launcher.agree(plan)
-        assert plan is not None
-        experiment = Experiment(*plan, launcher, tracker)
+        settled = launcher.agree(settled)
+        assert settled is not None
+        experiment = Experiment(*settled, launcher, tracker)
         say(f"Run folder: {experiment.folder}")
         try:
             results = []
@@ -58,15 +64,22 @@ def run(config: Config) -> None:
                     task = Task.load(config, seed, rows)
                     # Data that is prepared on first use would otherwise count in the first row's time.
                     task.module(task.given)
-                for row in rows:
+                # Every rank reads, in case reading moves a data set's own generator on.
+                fingerprints = task.fingerprints()
+                if launcher.is_first:
+                    check_data(experiment.folder, seed, fingerprints)
+                for row in experiment.plan.rows:
                     results.append(experiment.result(task, row))
                     experiment.publish(results)
             if launcher.is_first and task is not None:
                 experiment.finish(task, results)
         except (SystemExit, KeyboardInterrupt):
-            folder = shlex.quote(str(experiment.folder))
-            say(f"\nStopped. To go on, add: --resume true --output {folder}", sys.stderr)
+            folder = str(experiment.folder)
+            how = f"--resume true --output {shlex.quote(folder)}"
+            how = f"resume=True, output={folder!r}" if config.args is None else how
+            say(f"\nStopped. To go on, add: {how}", sys.stderr)
             raise
+    return experiment.folder
 
 
 @dataclass(frozen=True)
@@ -74,7 +87,7 @@ class Experiment:
     """A run in progress. Every rank does each step, and rank 0 writes."""
 
     folder: Path
-    headline: evaluation.Headline
+    plan: Plan
     launcher: Launcher
     tracker: Tracker
 
@@ -91,7 +104,7 @@ class Experiment:
                     write_json(place / "result.json", result)
             self.launcher.agree(None)
         result = read_json(place / "result.json")
-        score = f"{self.headline.metric} {number(result['test_full'])}"
+        score = f"{self.plan.headline.metric} {number(result['test_full'])}"
         say(f"seed {task.seed}  {row.label:<20} {score}  {result['seconds']:.1f} s")
         if task.config.command == "fit":
             for note in result.get("notes", ()):
@@ -102,12 +115,14 @@ class Experiment:
         path = self.folder / "results.json"
         # A resumed run passes its finished rows again, and must not shorten the file meanwhile.
         if self.launcher.is_first and not (path.exists() and len(read_json(path)["runs"]) > len(results)):
-            write_json(path, {"metric": self.headline.metric, "mode": self.headline.mode, "runs": results})
+            headline, notes = self.plan.headline, {"notes": self.plan.notes} if self.plan.notes else {}
+            write_json(path, {"metric": headline.metric, "mode": headline.mode, **notes, "runs": results})
 
     def finish(self, task: Task, results: list[Result]) -> None:
         """Write the report. After ``fit``, put the adapted model at the top of the folder."""
         if task.config.command == "compare":
-            say(f"\n{Comparison(self.headline.metric, self.headline.mode, results).as_text()}\n")
+            table = Comparison(self.plan.headline.metric, self.plan.headline.mode, results).as_text()
+            say("\n".join(["", table, *self.plan.notes, ""]))
         elif checkpoint := results[0].get("checkpoint"):
             weights = read_weights((self.folder / checkpoint).parent)
             copy_file(weights.path, self.folder / MODEL)
@@ -136,7 +151,7 @@ class Experiment:
                 continue
             owner = row.owner(name)
             folder = (place.parent if name == "source" else self._place(task, owner)) / name
-            record = Stage(name, owner, weights, folder, task, self.launcher, self.tracker).run()
+            record = Stage(name, owner, weights, folder, task, self.plan, self.launcher, self.tracker).run()
             weights = read_weights(folder)
             found["stages"][name] = self._relative(folder)
             found["notes"] += [*record.get("search", {}).pop("notes", ()), *record.get("notes", ())]
@@ -144,7 +159,8 @@ class Experiment:
                 found["source_seconds"] = record["seconds"]
             else:
                 found["seconds"] += record["seconds"]
-                found |= {k: record[k] for k in ("validation", "learning_rate", "search") if k in record}
+                found.pop("untuned", None)  # A later stage makes up for it.
+                found |= {k: record[k] for k in _REPORTED if k in record}
 
         module = task.module(weights)
         trainer = scoring_trainer(task.config, task.seed, row.method, self.tracker.logger("test", place))
@@ -153,7 +169,7 @@ class Experiment:
             save_module(trainer, module, task.target, checkpoint)
         else:
             checkpoint = weights.path
-        found = {**evaluation.test(trainer, module, task.target, self.headline), **found}
+        found = {**evaluation.test(trainer, module, task.target, self.plan.headline), **found}
         found["checkpoint"] = self._relative(checkpoint)
         if self.launcher.is_first and (conclude := overridden(module_hooks(module).conclude)):
             place.mkdir(parents=True, exist_ok=True)

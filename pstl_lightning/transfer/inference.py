@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,19 +10,22 @@ from typing import Any
 
 from numpy import ndarray
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from pstl_lightning.contracts import module_hooks
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import write_csv
+from pstl_lightning.packages import defines
 from pstl_lightning.search.randomness import reseed
+from pstl_lightning.seeding import run_seed
 from pstl_lightning.transfer import evaluation
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer, load_data
+from pstl_lightning.transfer.failures import first_meeting
 from pstl_lightning.transfer.storage.folder import new_folder
 from pstl_lightning.transfer.storage.formats import as_json
 from pstl_lightning.transfer.storage.weights import Weights, export_safetensors
+from pstl_lightning.transfer.task import build_module
 from pstl_lightning.transfer.trainers import lone_trainer
 
 log = logging.getLogger(__name__)
@@ -40,6 +44,11 @@ def test(config: Config) -> None:
     trainer, module, data = _restore(config, "test")
     headline = evaluation.Headline.of(config, module, data)
     scores = {"metric": headline.metric, **evaluation.test(trainer, module, data, headline)}
+    if module_hooks(module).scores_in_conclude:
+        reseed(run_seed(), "conclude")
+        with tempfile.TemporaryDirectory() as folder:
+            own = module_hooks(module).conclude(data, Path(folder)) or {}
+        scores |= {name: own[name] for name in ("test", "test_full")}
     print(json.dumps(as_json({**scores, "logged": trainer.callback_metrics}), indent=1))
 
 
@@ -50,7 +59,7 @@ def predict(config: Config) -> None:
     if path is not None:
         path = _unused(path if path.suffix.lower() == ".csv" else path / "predictions.csv")
     trainer, module, data = _restore(config, "predict")
-    if not is_overridden("predict_dataloader", data):
+    if not defines(data, "predict_dataloader"):
         raise InputError(f"To predict, {type(data).__name__} needs a predict_dataloader.")
     columns: dict[str, list[Any]] = defaultdict(list)
     for batch in trainer.predict(module, datamodule=for_trainer(data, trainer)) or ():
@@ -65,8 +74,7 @@ def export(config: Config) -> None:
     """Write a checkpoint's weights as safetensors."""
     checkpoint = Path(config.options.ckpt_path).expanduser()
     path = _unused(Path(config.options.output or checkpoint.with_suffix(".safetensors")).expanduser())
-    module = config.build("model")
-    Weights.read(checkpoint).load_into(module)
+    module = build_module(config, Weights.read(checkpoint))
     export_safetensors(module, path)
     print(f"Weights: {path}")
 
@@ -90,10 +98,11 @@ def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, Ligh
     if state is not None and weights.stamp.get("stage") != "source":
         data.load_state_dict(state)
     reseed(seed, "module", "")
-    module = config.build("model")
-    weights.load_into(module)
+    module = build_module(config, weights)
+    evaluation.check_kinds(module, data)
     if stage != "predict":
-        module_hooks(module).attach_to(data)
+        with first_meeting(module, data):
+            module_hooks(module).attach_to(data)
     return trainer, module, data
 
 

@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
-from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.strategies.launchers import _SubprocessScriptLauncher
+from pytorch_lightning import LightningModule, Trainer
 from torch import distributed
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.packages import EitherCallback, package_of
 from pstl_lightning.transfer.config.options import Config
 
 T = TypeVar("T")
@@ -29,8 +28,9 @@ class Launcher:
 
     def __init__(self, trainer: Trainer) -> None:
         self._strategy = strategy = trainer.strategy
-        self._ddp = strategy if isinstance(strategy, DDPStrategy) else None
-        spawns = not isinstance(strategy.launcher, _SubprocessScriptLauncher | None)
+        kinds = package_of(trainer).strategies
+        self._ddp: Any = strategy if isinstance(strategy, kinds.DDPStrategy) else None
+        spawns = not isinstance(strategy.launcher, kinds.launchers._SubprocessScriptLauncher | None)
         if spawns or (trainer.world_size > 1 and self._ddp is None):
             raise InputError("Stages run on one device or under DDP. Use --trainer.strategy ddp.")
         self.is_first = trainer.is_global_zero
@@ -40,6 +40,8 @@ class Launcher:
 
         Lightning starts the other ranks by repeating the command line, which would be the caller's.
         """
+        if config.args is None:
+            return False
         args = [config.command, *config.args]
         environment = self._ddp.cluster_environment if self._ddp else None
         if environment is None or environment.creates_processes_externally or args == sys.argv[1:]:
@@ -71,7 +73,7 @@ class Launcher:
         return self._strategy.broadcast(value)
 
 
-class StopOnSigterm(Callback):
+class StopOnSigterm(EitherCallback):
     """Take SIGTERM back from Lightning, which would exit with 0, and can hang several ranks."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

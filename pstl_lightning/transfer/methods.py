@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pstl_lightning.contracts import module_hooks, overridden
+from pstl_lightning.contracts import module_hooks
 from pstl_lightning.errors import InputError
 
 METHODS = {
@@ -16,7 +16,7 @@ METHODS = {
     "pstl": ("source", "search", "target"),
 }
 TRAINED_STAGES = ("source", "search", "target")
-"""The stages that are one ``Trainer.fit``. The module does the probe itself."""
+"""The stages that take Trainer options of their own."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ class Row:
 def plan_rows(module: object, methods: Sequence[str] | None, strategies: Sequence[str]) -> list[Row]:
     """Return a row per method, or per method and strategy. None asks for all that ``module`` offers."""
     hooks = module_hooks(module)
-    offered = [name for name in METHODS if "probe" not in METHODS[name] or overridden(hooks.fit_probe)]
-    offered += hooks.baselines
+    offered = [*(name for name in METHODS if name not in hooks.unsuited_methods), *hooks.baselines]
     remedy = f"Choose from {', '.join(offered)}."
     if methods is not None and not methods:
         raise InputError(f"--methods is empty. {remedy}")

@@ -2,26 +2,30 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import EarlyStopping
-from tqdm import tqdm  # type: ignore[import-untyped]
 
-from pstl_lightning.callbacks.best_weights import BestWeights, copy_weights, is_better
-from pstl_lightning.callbacks.history import History, Point
+from pstl_lightning.callbacks.best_weights import BestWeights, copy_weights, is_better, non_finite
+from pstl_lightning.callbacks.history import History
+from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.callbacks.reseed import ReseedEpochs
-from pstl_lightning.contracts import module_hooks
+from pstl_lightning.callbacks.scale_rates import ScaleRates
+from pstl_lightning.contracts import module_hooks, overridden
+from pstl_lightning.errors import InputError
 from pstl_lightning.files import atomic_write
+from pstl_lightning.search import Subspace
 from pstl_lightning.search.randomness import reseed
-from pstl_lightning.transfer import evaluation
+from pstl_lightning.transfer import baselines, evaluation, paired_test
 from pstl_lightning.transfer.data import for_trainer
+from pstl_lightning.transfer.failures import lightning_refusals, require_finite
 from pstl_lightning.transfer.launcher import Launcher
 from pstl_lightning.transfer.methods import Row
+from pstl_lightning.transfer.plan import Plan
 from pstl_lightning.transfer.storage.checkpoints import save_module
 from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import Weights
@@ -36,7 +40,10 @@ Record = dict[str, Any]
 
 
 def is_done(folder: Path) -> bool:
-    return (folder / RECORD).exists() and (folder / MODEL).exists()
+    """A trial that diverged leaves no model."""
+    return (folder / RECORD).exists() and (
+        (folder / MODEL).exists() or "diverged" in read_json(folder / RECORD)
+    )
 
 
 def read_weights(folder: Path) -> Weights:
@@ -50,24 +57,30 @@ def copy_file(source: Path, destination: Path) -> None:
 
 @dataclass(frozen=True)
 class Stage:
-    """The stage ``name`` of ``row``, starting from the weights ``start``, or its trial of one ``rate``."""
+    """The stage ``name`` of ``row``, starting from the weights ``start``.
+
+    A trial of the target stage has a learning ``rate``, or a ``factor`` on the module's own rates.
+    """
 
     name: str
     row: Row
     start: Weights | None
     folder: Path
     task: Task
+    plan: Plan
     launcher: Launcher
     tracker: Tracker
     rate: float | None = None
+    factor: float | None = None
 
     @property
     def curve(self) -> str:
-        return self.name if self.rate is None else f"{self.name}_lr{self.rate}"
+        is_trial = self.rate is not None or self.factor is not None
+        return f"{self.name}_{self.folder.name}" if is_trial else self.name
 
     def run(self) -> Record:
-        work = {"probe": self._probe, "search": self._search, "target": self._tune}
-        record = self._once(work.get(self.name, self._train))
+        work = {"probe": self._probe, "search": self._search, "target": self._target}
+        record = self._once(lambda: self._converged(work.get(self.name, self._train)()))
         if self.launcher.is_first:
             for loser in self.folder.glob(f"lr*/{MODEL}"):
                 loser.unlink()
@@ -85,124 +98,199 @@ class Stage:
         self.tracker.replay(record["curves"])
         return record
 
+    def _converged(self, record: Record) -> Record:
+        if "diverged" in record:
+            raise InputError(
+                f"The {self.name} stage of {self.row.label} diverged: {record['diverged']} is not finite. "
+                "Lower the learning rate, and check the data for NaN."
+            )
+        return record
+
     def _module(self) -> LightningModule:
         module: Any = self.task.module(self.start, self.name, self.row.method)
+        if self.row.method == "scratch" and self.plan.loaded:
+            baselines.draw_anew(module, self.plan.loaded)
         if self.rate is not None:
             module.learning_rate = self.rate
         return module  # type: ignore[no-any-return]
+
+    def _save(self, trainer: Trainer, module: LightningModule) -> None:
+        require_finite(module, f"The weights from the {self.name} stage", "Check the data for NaN.")
+        save_module(trainer, module, self.task.data(self.name), self.folder / MODEL)
 
     def _validate(self, module: LightningModule, curve: str) -> float | None:
         wandb = self.tracker.logger(curve, self.folder)
         # The module may train next, so whatever it caches must not be an inference tensor.
         trainer = scoring_trainer(self.task.config, wandb=wandb, inference_mode=False)
         logged = evaluation.validate(trainer, module, self.task.target)
-        return self.launcher.agree(logged.get(module_hooks(module).monitor))
+        return self.launcher.agree(logged.get(self.plan.monitor.name))
 
     def _probe(self) -> Record:
         started = time.perf_counter()
         module = self._module()
+        if not (fit_probe := overridden(module_hooks(module).fit_probe)):
+            return self._solve_head(module)
         trainer = scoring_trainer(self.task.config, self.task.seed, self.name)
-        module_hooks(module.to(trainer.strategy.root_device)).fit_probe(self.task.target)
-        save_module(trainer, module.cpu(), self.task.target, self.folder / MODEL)
+        module.to(trainer.strategy.root_device)
+        fit_probe(self.task.target)
+        self._save(trainer, module.cpu())
         seconds = time.perf_counter() - started
         return {"seconds": seconds, "validation": self._validate(module, "probe"), "curves": {}}
 
+    def _solve_head(self, module: LightningModule) -> Record:
+        """A search of the last layer alone, which leaves any taps out, is a regression on its inputs."""
+        heads = baselines.possible_heads(module)
+        for name in heads:
+            module.get_parameter(name).requires_grad_(True)
+        search = ParameterSearch(Subspace(layers=1, rebuild=False), parameters=heads, seed=self.task.seed)
+        record = self._run_search(module, search, self._history())
+        record["notes"] = record.pop("search")["notes"]
+        if baselines.reads_one_token(module):
+            record["untuned"] = "the head reads one token, and the mean of all often makes a better probe"
+        return record
+
     def _search(self) -> Record:
-        with self._history() as history:
-            module, strategy = self._module(), self.task.strategy(self.row)
-            search = self.task.search(strategy)
-            config = self.task.config
-            options = stage_options(config, module, self.name, self.row.method, strategy.generations)
-            trainer = self._fit(module, options, [search], history)
-        save_module(trainer, module, self.task.target, self.folder / MODEL)
+        history = self._history()
+        return self._run_search(self._module(), self.task.search(self.task.strategy(self.row)), history)
+
+    def _run_search(self, module: LightningModule, search: ParameterSearch, history: History) -> Record:
+        generations = search.strategy.generations
+        options = stage_options(self.task.config, module, self.name, self.row.method, generations)
+        self._save(self._fit(module, options, [search], history), module)
         return {
             "seconds": history.seconds,
-            "validation": history.points[-1].get(module_hooks(module).monitor) if history.points else None,
+            "validation": history.points[-1].get(self.plan.monitor.name) if history.points else None,
             "search": search.summary(),
-            "curves": {"search": history.points},
+            "curves": {self.name: history.points},
         }
 
-    def _tune(self) -> Record:
-        """Train once for each learning rate, and keep what validates best, the starting weights included."""
+    def _target(self) -> Record:
         started = time.perf_counter()
         module = self._module()
-        mode = module_hooks(module).monitor_mode
         initial = self._validate(module, "target_start") if "source" in self.row.stages else None
-        rates = list(dict.fromkeys(module_hooks(module).learning_rates))
         seconds = time.perf_counter() - started
-        if not rates:
+        hooks, factors = module_hooks(module), self.task.config.options.rate_factors
+        rates = list(dict.fromkeys(hooks.learning_rates or ()))
+        knows_its_rate = hooks.learning_rates is not None or overridden(hooks.trainer_defaults)
+        if rates or (list(factors) != [1] if factors else not knows_its_rate):
+            del module, hooks
+            record = self._try_rates(rates, initial) if rates else self._try_factors(factors, initial)
+        else:
             # The same module trains, so that what it prepared in order to validate is paid for once.
             record = self._train(initial, module)
-            return {**record, "seconds": seconds + record["seconds"]}
-        del module
+            if not knows_its_rate:
+                record.setdefault("untuned", "it tried one learning rate")
+        started = time.perf_counter()
+        if "search" in self.row.stages and "diverged" not in record and record["validation"] != initial:
+            record |= self._unless_noise(initial, record["notes"])
+        return {**record, "seconds": seconds + record["seconds"] + time.perf_counter() - started}
 
-        trials = {rate: self._trial(rate, initial) for rate in rates}
-        best = rates[0]
-        for rate, trial in trials.items():
-            if is_better(trial["validation"], trials[best]["validation"], mode):
-                best = rate
-        if self.launcher.is_first:
-            copy_file(self.folder / f"lr{best}" / MODEL, self.folder / MODEL)
+    def _try_rates(self, rates: list[float], initial: float | None) -> Record:
+        trials = {rate: self._trial(f"lr{rate}", initial, rate=rate) for rate in rates}
+        best = self._best(trials)
+        return {**self._keep(trials, best, f"lr{best}"), "learning_rate": best}
+
+    def _try_factors(self, factors: list[float] | None, initial: float | None) -> Record:
+        trials: dict[float, Record] = {}
+        for factor in map(float, factors or baselines.widening_grid(partial(self._best, trials))):
+            trials[factor] = self._trial(f"lrx{factor}", initial, factor=factor)
+            if "untuned" in trials[factor]:  # Further trials could not be told from it.
+                break
+        best = self._best(trials)
+        record = {**self._keep(trials, best, f"lrx{best}"), "rate_factor": best}
+        if factors is None and baselines.is_outermost(best):
+            record["untuned"] = f"its best rate, {best:g} times its own, was the furthest tried"
+        return record
+
+    def _trial(self, name: str, initial: float | None, **choice: Any) -> Record:
+        trial = replace(self, folder=self.folder / name, **choice)
+        return trial._once(lambda: trial._train(initial))
+
+    def _best(self, trials: dict[float, Record]) -> float:
+        """If all have diverged, the lowest rate is nearest to one that would not."""
+        scores = {key: trial["validation"] for key, trial in trials.items() if "diverged" not in trial}
+        return baselines.best_of(scores, self.plan.monitor.mode) if scores else min(trials)
+
+    def _keep(self, trials: dict[float, Record], best: float, name: str) -> Record:
+        if self.launcher.is_first and "diverged" not in trials[best]:
+            copy_file(self.folder / name / MODEL, self.folder / MODEL)
         return {
             **trials[best],
-            "learning_rate": best,
-            "seconds": seconds + sum(trial["seconds"] for trial in trials.values()),
+            "seconds": sum(trial["seconds"] for trial in trials.values()),
             "curves": {name: points for trial in trials.values() for name, points in trial["curves"].items()},
         }
 
-    def _trial(self, rate: float, initial: float | None) -> Record:
-        trial = replace(self, folder=self.folder / f"lr{rate}", rate=rate)
-        return trial._once(lambda: trial._train(initial))
+    def _unless_noise(self, initial: float | None, notes: list[str]) -> Record:
+        """Put the searched weights back if the validation samples cannot tell the trained ones from them."""
+        config, data = self.task.config, self.task.target
+        searched = paired_test.validation_fitness(config, self.task.module(self.start), data)
+        if self.launcher.agree(searched is None):
+            return {}
+        weights = read_weights(self.folder)
+        trained = paired_test.validation_fitness(config, self.task.module(weights), data)
+        if self.launcher.agree(
+            searched is None or trained is None or paired_test.improves(trained, searched)
+        ):
+            return {}
+        module = self.task.module(weights)
+        module.load_state_dict(self.task.module(self.start).state_dict())
+        self._save(scoring_trainer(config, self.task.seed, self.name), module)
+        note = (
+            "Training gained no more than noise on the validation samples, so the searched weights were kept."
+        )
+        return {"validation": initial, "notes": [*notes, note]}
 
     def _train(self, initial: float | None = None, module: LightningModule | None = None) -> Record:
         """Fit by gradients. ``initial`` is the validation score of the starting weights, if they compete."""
-        with self._history() as history:
-            module = self._module() if module is None else module
-            untrained = None if initial is None else copy_weights(module)
-            monitor, mode = module_hooks(module).monitor, module_hooks(module).monitor_mode
-            options = stage_options(self.task.config, module, self.name, self.row.method)
-            best = BestWeights(monitor, mode, options.get("keep_last", False) and not options["patience"])
-            callbacks = [ReseedEpochs(self.task.seed, self.name), best]
-            stops_itself = any(isinstance(own, EarlyStopping) for own in listed(options.get("callbacks")))
-            if (patience := options["patience"]) is not None and not stops_itself:
-                callbacks.append(EarlyStopping(monitor, mode=mode, patience=patience, strict=False))
-            trainer = self._fit(module, options, callbacks, history)
+        history, config = self._history(), self.task.config
+        module = self._module() if module is None else module
+        untrained = None if initial is None else copy_weights(module)
+        monitor, mode = self.plan.monitor.name, self.plan.monitor.mode
+        options = stage_options(config, module, self.name, self.row.method)
+        best = BestWeights(monitor, mode, options.get("keep_last", False) and not options["patience"])
+        scale = None if self.factor is None else ScaleRates(self.factor)
+        callbacks = [ReseedEpochs(self.task.seed, self.name), best, *listed(scale)]
+        stopping = config.package.callbacks.EarlyStopping
+        stops_itself = any(isinstance(own, stopping) for own in listed(options.get("callbacks")))
+        if (patience := options["patience"]) is not None and not stops_itself:
+            callbacks.append(stopping(monitor, mode=mode, patience=patience, strict=False))
+        trainer = self._fit(module, options, callbacks, history)
 
-        score = self.launcher.agree(best.score)
+        score, diverged = self.launcher.agree((best.score, non_finite(module)))
+        record: Record = {"validation": None, "notes": [], "curves": {self.curve: history.points}}
         kept_start = untrained is not None and not is_better(score, initial, mode)
+        if diverged and (kept_start or self.launcher.agree(best.weights is None)):
+            return {**record, "seconds": history.seconds, "diverged": diverged}
         if weights := untrained if kept_start else best.weights:
             module.load_state_dict(weights)
-        save_module(trainer, module, self.task.data(self.name), self.folder / MODEL)
-        notes = []
+        self._save(trainer, module)
         if kept_start:
-            notes.append("No epoch validated better than the starting weights, so those were kept.")
+            record["notes"].append("No epoch validated better than the starting weights, so those were kept.")
         elif score is None:
-            notes.append(f"The {self.name} stage logged no finite {monitor}, so its last epoch was kept.")
-        score, curves = initial if kept_start else score, {self.curve: history.points}
-        return {"seconds": history.seconds, "validation": score, "notes": notes, "curves": curves}
+            record["notes"].append(
+                f"The {self.name} stage logged no finite {monitor}, so its last epoch was kept."
+            )
+        if score is None and monitor not in trainer.callback_metrics:
+            record["untuned"] = "validation logged no loss or accuracy to choose by, and no monitor was given"
+        elif scale and not scale.scaled:
+            record["untuned"] = "its optimizer has no learning rate to vary"
+        return {**record, "seconds": history.seconds, "validation": initial if kept_start else score}
 
-    @contextmanager
-    def _history(self) -> Iterator[History]:
-        hidden = None if self.launcher.is_first else True  # None hides the bar unless a terminal shows it.
-        with tqdm(desc=self.curve, unit=" epochs", leave=False, disable=hidden) as bar:
-
-            def listener(point: Point) -> None:
-                bar.update(point["step"] - bar.n)
-                self.tracker.log(self.curve, point)
-
-            yield History(self.folder / LAST, listener)
+    def _history(self) -> History:
+        return History(self.folder / LAST, partial(self.tracker.log, self.curve))
 
     def _fit(
         self, module: LightningModule, options: dict[str, Any], callbacks: list[Callback], history: History
     ) -> Trainer:
-        data, folder = self.task.data(self.name), self.folder
+        config, data, folder = self.task.config, self.task.data(self.name), self.folder
         if not options.get("enable_checkpointing", True):
             history.path = None
         if not evaluation.can_validate(module, data):
             options["limit_val_batches"] = 0
-        wandb = self.tracker.logger(self.curve, folder)
-        trainer = fitting_trainer(options, [*callbacks, history], folder, self.task.seed, self.name, wandb)
+        wandb, callbacks = self.tracker.logger(self.curve, folder), [*callbacks, history]
+        trainer = fitting_trainer(config, options, callbacks, folder, self.task.seed, self.name, wandb)
         last = folder / LAST if self.launcher.agree((folder / LAST).exists()) else None
         reseed(self.task.seed, "fit", self.name)
-        trainer.fit(module, datamodule=for_trainer(data, trainer), ckpt_path=last, weights_only=True)
+        with lightning_refusals():
+            trainer.fit(module, datamodule=for_trainer(data, trainer), ckpt_path=last, weights_only=True)
         return trainer

@@ -7,16 +7,16 @@ from pytorch_lightning import LightningDataModule, LightningModule
 
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.contracts import module_hooks
-from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
 from pstl_lightning.search import Greedy, Strategy, Subspace
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.data import load_data
-from pstl_lightning.transfer.evaluation import Headline
-from pstl_lightning.transfer.methods import Row, plan_rows
+from pstl_lightning.transfer.failures import require_finite
+from pstl_lightning.transfer.fingerprints import data_fingerprint, digest
+from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.storage.weights import Weights
-from pstl_lightning.transfer.trainers import fitting_trainer, scoring_trainer, stage_options
+from pstl_lightning.transfer.trainers import scoring_trainer
 
 STRATEGIES: dict[str, type[Strategy]] = {"Subspace": Subspace, "Greedy": Greedy}
 
@@ -30,22 +30,15 @@ def configured_strategy(config: Config) -> str:
     return str(config.options.search.class_path).rpartition(".")[2]
 
 
-def choose_rows(config: Config) -> list[Row]:
-    """Return the rows that ``fit`` or ``compare`` runs for each seed."""
-    options, module = config.options, config.build("model")
-    if config.command == "fit":
-        rows = plan_rows(module, [options.method], [configured_strategy(config)])
-    else:
-        known = list(dict.fromkeys([configured_strategy(config), *STRATEGIES]))
-        strategies = list(dict.fromkeys(options.strategies or known))
-        if unknown := [name for name in strategies if name not in known]:
-            raise InputError(f"--strategies: there is no {unknown[0]!r}. Choose from {', '.join(known)}.")
-        rows = plan_rows(module, options.methods, strategies)
-    has_source = options.get("source") or options.source_weights or module_hooks(module).pretrained
-    for row in rows:
-        if "source" in row.stages and not has_source:
-            raise InputError(f"{row.method} starts from a source model. Give source or source_weights.")
-    return rows
+def build_module(config: Config, weights: Weights | None) -> LightningModule:
+    """Return a fresh module with these weights, or else its own. They must be finite."""
+    module: LightningModule = config.build("model")
+    module.configure_model()
+    if weights is not None:
+        weights.load_into(module)
+    whose = f"The weights in {weights.path}" if weights else f"The weights of {type(module).__name__}"
+    require_finite(module, whose, "Give weights from before their training diverged.")
+    return module
 
 
 @dataclass(frozen=True)
@@ -73,9 +66,7 @@ class Task:
     def module(self, start: Weights | None, stage: str | None = None, method: str = "") -> LightningModule:
         """Return a fresh module with the weights ``start``, ready for ``stage``, or else for scoring."""
         reseed(self.seed, "module", stage or "")
-        module: LightningModule = self.config.build("model")
-        if start is not None:
-            start.load_into(module)
+        module = build_module(self.config, start)
         module_hooks(module).adapt_to(self.data(stage or ""))
         if stage:
             module_hooks(module).begin_stage(stage, method)
@@ -88,20 +79,15 @@ class Task:
         return STRATEGIES[str(row.strategy)]()
 
     def search(self, strategy: Strategy) -> ParameterSearch:
-        options = vars(self.config.build("search_options"))
         with blame("search_options"):
-            return ParameterSearch(strategy, seed=self.seed, **options)
+            return ParameterSearch(strategy, seed=self.seed, **self.config.search_options())
 
-    def rehearse(self, rows: list[Row]) -> Headline:
-        """Build all that ``rows`` will need, so that bad input shows before any training."""
-        module = self.module(self.given, "source" if self.source is not None else None, "zero_shot")
-        module_hooks(module).adapt_to(self.target)
-        for stage, row in dict.fromkeys((name, own.owner(name)) for own in rows for name in own.stages):
-            generations = None
-            if stage == "search":
-                strategy = self.strategy(row)
-                generations = strategy.generations
-                self.search(strategy).check(module)
-            options = stage_options(self.config, module, stage, row.method, generations)
-            fitting_trainer({**options, "logger": False}, [], Path(), self.seed, stage)
-        return Headline.of(self.config, module, self.target)
+    def fingerprints(self) -> dict[str, str]:
+        """Return digests of what the config names but does not hold, by the words for each in a message."""
+        fitting = ("train_dataloader", "val_dataloader")
+        found = {"data": data_fingerprint(self.target, (*fitting, "test_dataloader"))}
+        if self.source is not None:
+            found["source data"] = data_fingerprint(self.source, fitting)
+        if self.config.module_is_source and self.given is None:
+            found["module's weights"] = digest(self.module(None).state_dict())
+        return found

@@ -79,7 +79,8 @@ class Tracker:
         if self._run is not None:
             self._run.define_metric(f"{prefix}-*", step_metric="trainer/global_step")
         own = {"experiment": self._run, "prefix": prefix, "save_dir": folder, "log_model": False}
-        return WandbLogger(**self._arguments | own)
+        logger: WandbLogger = self._config.package.loggers.WandbLogger(**self._arguments | own)
+        return logger
 
     def _key(self, *parts: str) -> str:
         # W&B takes a dot in an axis's name for nesting.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pstl_lightning.messages import tracked
 from pstl_lightning.modules.macro_placer.agents import Agent, Episode
 from pstl_lightning.placement.episode_log import EpisodeLog
 from pstl_lightning.placement.placer import CONTROLS, Placer
@@ -31,7 +32,10 @@ class EpisodeBudget:
         if self.log.start_up is None:
             placer, prior = self.placer, np.zeros((len(self.placer.design.netlist.names), len(CONTROLS)))
             seeds = [derive_seed(self._seed, "start-up", index) for index in range(self._start_ups)]
-            played = [(own, placer.rollout(placer.electrostatic.start_up(own), prior, own)) for own in seeds]
+            played = [
+                (own, placer.rollout(placer.electrostatic.start_up(own), prior, own))
+                for own in tracked(seeds, "Screening start-ups")
+            ]
             self.log.add(played)
             self.log.start_up = min(played, key=lambda entry: entry[1].score)[0] if played else self._seed
         return self._agent(self.placer, self.placer.electrostatic.start_up(self.log.start_up))
@@ -44,7 +48,7 @@ class EpisodeBudget:
         """Play until ``budget`` episodes are spent, learning nothing."""
         seeds = [derive_seed(self._seed, "sample", index) for index in range(self.spent(), budget)]
         agent = self.agent
-        for start in range(0, len(seeds), _ROW):
+        for start in tracked(range(0, len(seeds), _ROW), "Sampling placements"):
             self.enter(agent.play(policy, seeds[start : start + _ROW], explore=False))
 
     def enter(self, episodes: Iterable[Episode]) -> None:

@@ -54,6 +54,8 @@ class MacroPlacer(TransferModule):
     metric, mode = "proxy", "min"
     monitor, monitor_mode = "val_proxy", "min"
     baselines = ("restarts",)
+    default_method, unsuited_methods = "finetune", ("linear_probe", "lp_ft")
+    batch_kind, scores_in_conclude = "chip designs", True
 
     def __init__(
         self,
@@ -154,7 +156,7 @@ class MacroPlacer(TransferModule):
         self._log_costs("val", self._try(batch))
 
     def test_step(self, batch: Batch) -> None:
-        """Log the mean over episodes. A run's result is instead its best placement, polished."""
+        """Log the mean over episodes. The score is instead its best placement, polished."""
         self._log_costs("test", self._try(batch))
 
     def predict_step(self, batch: Batch) -> dict[str, list[Any]]:

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.spatial import KDTree
 
+from pstl_lightning.messages import tracked
 from pstl_lightning.placement.cost.incremental import Circuit, Hinge, Moves, State, try_moves
 from pstl_lightning.placement.cost.maps import new_scratch
 from pstl_lightning.placement.cost.proxy import (
@@ -48,7 +49,7 @@ def polish(design: Design, position: Floats, sweeps: int, seed: int) -> Floats:
     best, least = position, cost_of(design, found).proxy
     share = least / max(len(movable), 1)
     temperatures, roundings = np.geomspace(*TEMPERATURE, rounds) * share, np.geomspace(*ROUNDING, rounds)
-    for temperature, rounding in zip(temperatures, roundings, strict=True):
+    for temperature, rounding in tracked(zip(temperatures, roundings, strict=True), "Polishing", rounds):
         moves = _draw_moves(design, state.position, movable, temperature, random)
         try_moves(circuit, state, scratch, _hinge(found, rounding), moves, HOPE * share)
         # The moves keep the arrays of found up to date.

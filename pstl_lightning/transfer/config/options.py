@@ -1,17 +1,16 @@
-"""A parsed config, from which each stage builds objects of its own."""
+"""What a run is asked to do, whether by a command line or by a call."""
 
+import math
+from abc import ABC, abstractmethod
 from argparse import ArgumentError
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import yaml
 from jsonargparse import Namespace
-from lightning_fabric.utilities.exceptions import MisconfigurationException
-from pytorch_lightning.cli import LightningArgumentParser
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.transfer.methods import TRAINED_STAGES
+from pstl_lightning.packages import MISCONFIGURED
 
 _UNION_LINES = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
 
@@ -29,75 +28,58 @@ def blame(option: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, TypeError, ArgumentError, MisconfigurationException) as error:
+    except (ValueError, TypeError, ArgumentError, *MISCONFIGURED) as error:
         raise InputError(f"{option}: {condense(error)}") from error
 
 
-class Config:
-    """The ``options`` that ``args`` gave to ``command``. ``name`` is the config file's stem.
+def check_stage(stage: str, given: Mapping[str, Any]) -> None:
+    """Refuse what the options of one stage cannot hold."""
+    patience = given.get("patience")
+    if patience is not None and not (isinstance(patience, int) and patience > 0):
+        raise InputError(f"stages.{stage}.patience must be a whole number above 0, not {patience!r}.")
+    for key in sorted(given.keys() & {"accelerator", "devices", "num_nodes"}):
+        raise InputError(f"All stages share their devices. Move stages.{stage}.{key} to trainer.{key}.")
 
-    The stages get every object from ``build``. ``wandb`` holds the arguments of the config's ``WandbLogger``,
-    if it has one.
+
+class Config(ABC):
+    """The ``options`` of a ``command``, whose Trainers come from the Lightning ``package`` of its module.
+
+    The stages get every object from ``build``. ``name`` begins the name of a new run folder.
     """
 
-    def __init__(
-        self, parser: LightningArgumentParser, options: Namespace, command: str, args: list[str], name: str
-    ) -> None:
-        if not options.get("data"):
-            raise InputError("The config has no data. Add, for example, data: {class_path: USPSDataModule}.")
-        self.options, self.command, self.args, self.name, self._parser = options, command, args, name, parser
-        defaults = parser.get_defaults(skip_validation=True).trainer
-        self._trainer = {key: value for key, value in vars(options.trainer).items() if value != defaults[key]}
-        self._stages = {stage: self._parse_stage(stage) for stage in TRAINED_STAGES}
-        self.wandb = self._take_wandb()
+    args: list[str] | None = None
+    """The command line, if there was one."""
+    wandb: dict[str, Any] | None = None
+    """The arguments of the config's ``WandbLogger``, if it has one."""
+    module_is_source = False
+    """Whether any module's own weights serve when there is no source, and not only a ``pretrained`` one's."""
 
+    def __init__(self, options: Namespace, command: str, name: str, package: Any) -> None:
+        if not 0 <= options.seed_everything < 2**31:
+            raise InputError(f"--seed_everything must be from 0 to {2**31 - 1}.")
+        factors = options.rate_factors
+        if factors is not None and not (factors and all(0 < factor < math.inf for factor in factors)):
+            raise InputError(f"rate_factors takes positive numbers, such as [0.3, 1, 3], not {factors}.")
+        self.options, self.command, self.name, self.package = options, command, name, package
+
+    @abstractmethod
     def resolved(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Return every option that shapes the results, in plain types. It is a valid config again.
+        """Return every option that shapes the results, in plain types.
 
         Given a ``stored`` config, return that one's instead, with today's defaults for what it lacks.
         """
-        with blame("the run's config.yaml"):
-            options = self.options if stored is None else self._parser.parse_object(stored)
-        settings: dict[str, Any] = yaml.safe_load(self._parser.dump(options, skip_unset=False))
-        return {key: value for key, value in settings.items() if key not in ("output", "resume", "ckpt_path")}
 
-    def build(self, section: str, options: Namespace | None = None) -> Any:
-        """Return a new object for a section such as ``model`` or ``data``, from its options or from these."""
-        options = self.options[section] if options is None else options
-        with blame(section):
-            return self._parser.instantiate(Namespace({section: options})).get(section)  # type: ignore[no-untyped-call]
+    @abstractmethod
+    def build(self, section: str) -> Any:
+        """Return a new ``model``, ``data``, ``source`` or ``search``."""
 
+    @abstractmethod
+    def search_options(self) -> dict[str, Any]:
+        """Return the arguments of ``ParameterSearch``, but for its strategy and seed."""
+
+    @abstractmethod
     def trainer_options(self, stage: str | None = None) -> dict[str, Any]:
         """Return the user's Trainer options and ``patience``, for all stages or for ``stage`` alone.
 
         Callbacks and loggers are new each time.
         """
-        options = dict(self._trainer if stage is None else self._stages.get(stage, {}))
-        patience = options.pop("patience", self.options.patience if stage is None else None)
-        built = self.build("trainer", Namespace(options))  # type: ignore[no-untyped-call]
-        given = {key: built[key] for key in options} | {"patience": patience}
-        return {key: value for key, value in given.items() if value is not None}
-
-    def _take_wandb(self) -> dict[str, Any] | None:
-        """Set that logger aside: ``Tracker`` builds one for each stage, on the run of its method and seed."""
-        given = self._trainer.get("logger")
-        loggers = given if isinstance(given, list) else [given]
-        for logger in loggers:
-            if isinstance(logger, Namespace) and logger.class_path.endswith(".WandbLogger"):
-                self._trainer["logger"] = [other for other in loggers if other is not logger] or None
-                spec = logger.as_dict()
-                return {**spec.get("init_args", {}), **spec.get("dict_kwargs", {})}
-        return None
-
-    def _parse_stage(self, stage: str) -> dict[str, Any]:
-        given = dict(self.options.stages[stage] or {})
-        patience = given.pop("patience", None)
-        if patience is not None and not (isinstance(patience, int) and patience > 0):
-            raise InputError(f"stages.{stage}.patience must be a whole number above 0, not {patience!r}.")
-        for key in sorted(given.keys() & {"accelerator", "devices", "num_nodes"}):
-            raise InputError(f"All stages share their devices. Move stages.{stage}.{key} to trainer.{key}.")
-        if given:
-            with blame(f"stages.{stage}"):
-                parsed = self._parser.parse_object({"trainer": given}, self.options.clone()).trainer
-            given = {key: parsed[key] for key in given}
-        return {**given, "patience": patience}

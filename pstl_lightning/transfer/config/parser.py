@@ -1,21 +1,24 @@
 """The options of the commands that take a config."""
 
 import difflib
+import pkgutil
 from argparse import ArgumentError
+from collections.abc import Callable
 from typing import Any, Literal
 
 from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import PositiveInt
-from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
 import pstl_lightning
 from pstl_lightning import datamodules, modules
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.errors import InputError
+from pstl_lightning.packages import PACKAGES, package_of
 from pstl_lightning.search import Strategy
-from pstl_lightning.transfer.config.files import resolve_configs
+from pstl_lightning.transfer.config.files import model_path, resolve_configs
 from pstl_lightning.transfer.config.options import Config, condense
+from pstl_lightning.transfer.config.parsed import ParsedConfig
 from pstl_lightning.transfer.methods import METHODS, TRAINED_STAGES
 from pstl_lightning.transfer.storage.formats import FORMAT
 
@@ -28,7 +31,7 @@ _OUTPUT_HELP = {
 }
 
 
-def command_parser(command: str, description: str) -> LightningArgumentParser:
+def command_parser(command: str, description: str, package: Any) -> LightningArgumentParser:
     """Return a command's parser. It builds nothing, because every stage needs objects of its own."""
     usage = f"python -m pstl_lightning {command} [--config FILE] [--print_config] [--OPTION VALUE ...]"
     epilog = f"Built-in classes: {', '.join(_CLASSES)}."
@@ -45,16 +48,19 @@ def command_parser(command: str, description: str) -> LightningArgumentParser:
         if command in _OUTPUT_HELP:
             add("--output", type=str | None, help=_OUTPUT_HELP[command])
     names = f"{', '.join(METHODS)} or one of the model's baselines"
-    add("--method", type=str, default="pstl", help=f"What fit runs: {names}.")
+    add("--method", type=str | None, help=f"What fit runs: {names}. Default: the model's choice, or search.")
     add("--methods", type=list[str] | None, help="What compare runs. Default: all that the model offers.")
     add("--strategies", type=list[str] | None, help="What compare runs search and pstl under. Default: all.")
     add("--seeds", type=PositiveInt, default=3, help="How many seeds compare runs, from seed_everything.")
-    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.add_class_arguments(
+        package.Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True
+    )
     # "auto" would start DDP on a machine with several GPUs, and so change the batch size.
     parser.set_defaults({"trainer.devices": 1})
-    parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True)
-    parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
-    parser.add_lightning_class_args(LightningDataModule, "source", subclass_mode=True, required=False)
+    parser.add_subclass_arguments(package.LightningModule, "model", fail_untyped=False, required=True)
+    for section in ("data", "source"):
+        either = tuple(own.LightningDataModule for own in PACKAGES)
+        parser.add_subclass_arguments(either, section, fail_untyped=False)
     add("--source_weights", type=str | None, help="A checkpoint or safetensors file, in place of source.")
     parser.add_subclass_arguments(Strategy, "search")
     parser.add_class_arguments(
@@ -68,23 +74,37 @@ def command_parser(command: str, description: str) -> LightningArgumentParser:
         )
     add("--metric", type=str | None, help="Compare by the logged test_<metric>. Default: the model's.")
     add("--mode", type=Literal["max", "min"] | None, help="Whether the metric should be high or low.")
+    monitor = "The value, logged in validation, that picks the epoch and the rate. Default: the model's."
+    add("--monitor", type=str | None, help=monitor)
+    add("--monitor_mode", type=Literal["max", "min"] | None, help="Whether that should be high or low.")
+    factors = "Multiples of its rates to try, for a model without learning_rates. Default: powers of 4."
+    add("--rate_factors", type=list[float] | None, help=factors)
     return parser
 
 
 def parse_config(
-    root: ArgumentParser, parser: LightningArgumentParser, command: str, args: list[str]
+    within: Callable[[ArgumentParser], ArgumentParser], command: str, description: str, args: list[str]
 ) -> Config:
-    """Parse ``args`` for the subcommand of ``root`` that ``parser`` serves. ``--help`` prints and exits."""
+    """Parse a command's ``args``. ``within`` puts its parser in the root's. ``--help`` prints and exits."""
     for option in sorted(_NOT_FOR.get(command, set()) & {arg.partition("=")[0] for arg in args}):
         raise InputError(
             f"{command} takes no {option}. fit runs one --method, compare --methods over --seeds."
         )
     resolved, name = resolve_configs(args)
+    package = _package(model_path(resolved))
+    parser = command_parser(command, description, package)
+    root = within(parser)
     # As a default, Subspace would hand its own defaults on to any strategy that replaces it.
     options = _parse(root, [command, "--search=pstl_lightning.search.Subspace", *resolved], _CLASSES)[command]
-    if not 0 <= options.seed_everything < 2**31:
-        raise InputError(f"--seed_everything must be from 0 to {2**31 - 1}.")
-    return Config(parser, options, command, args, name)
+    return ParsedConfig(parser, options, command, args, name, package)
+
+
+def _package(class_path: str) -> Any:
+    """The Trainer's callbacks and loggers must come from the module's package, so it is found first."""
+    try:
+        return package_of(pkgutil.resolve_name(class_path) if "." in class_path else None)
+    except (ImportError, AttributeError, ValueError):  # The parser will say what is wrong.
+        return package_of(None)
 
 
 def _parse(root: ArgumentParser, args: list[str], untried: list[str]) -> Namespace:

@@ -39,6 +39,7 @@ def write_report(folder: Path) -> Path:
         colours=charts.COLOURS,
         changes={line.row.label: _changes(line) for line in reversed(first_searches.values())},
         notes=_notes(comparison),
+        caveats=[*comparison.caveats(), *results.get("notes", ())],
         pictures={seed: _pictures(folder, comparison, seed) for seed in comparison.seeds},
         versions=read_json(folder / "run.json")["versions"],
         config=(folder / "config.yaml").read_text(encoding="utf-8"),
@@ -64,14 +65,16 @@ def _answer(line: Line, comparison: Comparison) -> dict[str, str]:
     if mean is not None and margin is not None:
         ends = f"{number(mean - margin, '+')} to {number(mean + margin, '+')}"
         surely = f" (95% interval {ends}, paired over {len(line.runs)} seeds)"
+    claim = _VERDICTS[line.verdict].replace("fine", "untuned fine" if reference.untuned else "fine")
     return {
         "verdict": line.verdict,
-        "claim": f"{line.row.label} {_VERDICTS[line.verdict]}",
+        "claim": f"{line.row.label} {claim}",
         "detail": (
             f"Its {comparison.metric} is {number(score.mean)} against "
             f"{number(reference.estimate('test_full').mean)}, a difference of {number(mean, '+')}{surely}. "
-            f"It took {seconds:.1f} s against {reference.estimate('seconds').mean:.1f} s."
-        ),
+            f"It took {seconds:.1f} s against {reference.estimate('seconds').mean:.1f} s. "
+            f"{' '.join(comparison.caveats(reference, line))}"
+        ).strip(),
     }
 
 
@@ -109,7 +112,8 @@ def _curves(folder: Path, comparison: Comparison) -> dict[str, list[Any]]:
             for stage, path in run.get("stages", {}).items():
                 title = "source" if stage == "source" else f"{line.row.owner(stage).label}: {stage} stage"
                 record = read_json(folder / path / "stage.json")
-                kept = record["curves"].get(f"target_lr{record.get('learning_rate')}")
+                rate = f"x{record['rate_factor']}" if "rate_factor" in record else record.get("learning_rate")
+                kept = record["curves"].get(f"target_lr{rate}")
                 stages.setdefault(title, {})[seed] = kept or next(iter(record["curves"].values()), [])
     return {title: [own.get(seed, []) for seed in comparison.seeds] for title, own in stages.items()}
 

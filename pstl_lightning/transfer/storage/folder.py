@@ -75,13 +75,51 @@ def claim_folder(config: Config, weights: Path | None) -> Iterator[Path]:
             versions = {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
             about = {"id": secrets.token_hex(4), "command": config.command, "versions": versions}
             write_json(folder / "run.json", {**about, "source_weights_sha256": _digest(weights)})
-        if not (folder / "config.yaml").exists():
+        stored = _stored_config(folder)
+        if stored is None or stored.get("seeds") != config.options.seeds:
             write_text(folder / "config.yaml", yaml.safe_dump(config.resolved(), sort_keys=False))
         for leftover in folder.rglob(_PARTIAL):
             leftover.unlink()
         yield folder
     finally:
         lock.release()
+
+
+def keep_choices(config: Config) -> None:
+    """Give a resumed run the defaults that it began with, where today's could differ."""
+    options = config.options
+    folder = Path(options.output or "").expanduser()
+    if options.resume and (folder / "run.json").exists() and (stored := _stored_config(folder)):
+        if "method" in options and options.method is None:
+            options.method = stored.get("method")
+        if options.rate_factors is None and stored["rate_factors"] == [1.0]:
+            options.rate_factors = [1.0]
+
+
+def check_data(folder: Path, seed: int, fingerprints: dict[str, str]) -> None:
+    """Note a seed's ``fingerprints``, or refuse them if its earlier stages had others."""
+    path = folder / f"seed{seed}" / "data.json"
+    if not path.exists():
+        return write_json(path, fingerprints)
+    for name, before in read_json(path).items():
+        if fingerprints.get(name) != before:
+            raise InputError(
+                f"Cannot resume {folder}: the {name} changed since seed {seed} began, and results would be "
+                "mixed. Change that back, or give a new --output."
+            )
+
+
+def _stored_config(folder: Path) -> dict[str, Any] | None:
+    path = folder / "config.yaml"
+    if not path.exists():
+        return None
+    try:
+        stored = dict(yaml.safe_load(path.read_text(encoding="utf-8")))
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged, so the run cannot be resumed. Give a new --output.") from error
+    check_format(stored.get("format"), path)
+    # Release 0.1.0 trained a plain module at its own rate alone.
+    return {"rate_factors": [1.0], **stored}
 
 
 def _digest(path: Path | None) -> str | None:
@@ -95,16 +133,13 @@ def _changes(folder: Path, config: Config, weights: Path | None) -> list[str]:
     about = read_json(folder / "run.json")
     if about["command"] != config.command:
         return [f"the command was {about['command']} and is {config.command}"]
-    path = folder / "config.yaml"
-    if not path.exists():
+    if (stored := _stored_config(folder)) is None:
         if any(folder.glob("seed*")):
-            raise InputError(f"{path} is missing, so the run cannot be resumed. Give a new --output.")
+            raise InputError(
+                f"{folder / 'config.yaml'} is missing, so the run cannot be resumed. Give a new --output."
+            )
         return []
-    try:
-        stored = dict(yaml.safe_load(path.read_text(encoding="utf-8")))
-    except (yaml.YAMLError, ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged, so the run cannot be resumed. Give a new --output.") from error
-    check_format(stored.get("format"), path)
+    stored["seeds"] = max(stored.get("seeds", 0), config.options.seeds)  # Seeds may be added.
     before, now = _flatten(stored), _flatten(config.resolved())
     changed = [key for key in before if before[key] != now.get(key) and key != "format"]
     if not changed:
