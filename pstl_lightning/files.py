@@ -1,6 +1,7 @@
 """Where data lies, and how every output file is written."""
 
 import csv
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -47,6 +48,12 @@ def atomic_write(path: Path) -> Iterator[Path]:
             f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder; "
             "earlier files are unharmed."
         ) from error
+
+
+def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_csv(path: Path, columns: Mapping[str, Iterable[object]]) -> None:

@@ -23,6 +23,7 @@ TASKS = {
     for path in sorted(shipped_configs().rglob("*.yaml"))
     if "model" in (settings := yaml.safe_load(path.read_text()))
 }
+DEFAULT_METHODS = {"ImageClassifier": "search", "OutcomeRegressor": "finetune", "MacroPlacer": "finetune"}
 SMALL_MODELS = {
     "ImageClassifier": ["--model.learning_rates=[0.001]"],
     "OutcomeRegressor": ["--model.learning_rates=[0.001]", "--model.hidden_size=8"],
@@ -101,7 +102,7 @@ def test_a_shipped_config_fits_from_any_folder(config, data_root, tmp_path, monk
     cli.main(["fit", "--config", config, *shrink(TASKS[config]), "--output", "out"])
 
     [run] = json.loads(Path("out/results.json").read_text())["runs"]
-    assert run["method"] == TASKS[config].get("method", "pstl")
+    assert run["method"] == TASKS[config].get("method", DEFAULT_METHODS[TASKS[config]["model"]["class_path"]])
     assert None not in (run["test"], run["test_full"], run["validation"]), "a score is not finite"
     for stage in run["stages"].values():
         [curve] = json.loads(Path("out", stage, "stage.json").read_text())["curves"].values()
@@ -129,11 +130,7 @@ def test_each_domain_compares_and_uses_what_it_saved(
         capsys.readouterr()
         cli.main(["test", *small, "--ckpt_path", f"out/{run['checkpoint']}"])
         scores = json.loads(capsys.readouterr().out)
-        # A chip's result is its best placement, polished, which the mean episode cannot beat.
-        if "before_polish" in run:
-            assert scores["test_full"] > run["test_full"]
-        else:
-            assert (scores["test"], scores["test_full"]) == (run["test"], run["test_full"])
+        assert (scores["test"], scores["test_full"]) == (run["test"], run["test_full"])
 
     cli.main(
         ["predict", "--config=out/config.yaml", f"--ckpt_path=out/{run['checkpoint']}", "--output=new.csv"]

@@ -22,7 +22,7 @@ def test_a_module_keeps_its_own_members_and_gets_the_other_defaults(base):
     assert module.met == "data"
     assert (hooks.monitor, hooks.monitor_mode, hooks.trainer_defaults("target", "pstl")) == (
         "val_cost",
-        "min",
+        None,
         {},
     )
     assert overridden(hooks.adapt_to) == module.adapt_to and overridden(hooks.search_fitness) is None

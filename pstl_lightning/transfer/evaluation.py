@@ -17,7 +17,7 @@ from pstl_lightning.transfer.failures import first_meeting, lightning_refusals
 from pstl_lightning.transfer.trainers import lone_trainer
 
 _DIRECTIONS = {
-    "max": r"acc|f1|auc|r2|iou|precision|recall|reward",
+    "max": r"acc|f1|auc|auroc|r2|iou|precision|recall|reward",
     "min": r"err|mae|mse|cost|loss|nll|perplexity",
 }
 

@@ -50,8 +50,9 @@ def test_test_gives_the_released_scores(capsys):
     scores, released = json.loads(capsys.readouterr().out), read("test.json")
 
     logged = released.pop("logged")
+    [run] = read("finished/results.json")["runs"]
     assert scores["metric"] == released.pop("metric")
-    assert {name: scores[name] for name in released} == pytest.approx(released, rel=1e-5)
+    assert [scores[name] for name in released] == pytest.approx([run[name] for name in released], rel=1e-5)
     assert {name: scores["logged"][name] for name in logged} == pytest.approx(logged, rel=1e-5)
 
 

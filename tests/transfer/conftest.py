@@ -27,6 +27,8 @@ class Project:
                 "callbacks": [{"class_path": f"{PLAIN}.{n}"} for n in ("Interrupt", "Fits")],
             },
             "stages": {"search": {"max_epochs": 5}},
+            "method": "pstl",
+            "rate_factors": [1],
         } | changes
         self.config.write_text(yaml.safe_dump({k: v for k, v in settings.items() if v is not None}))
 

@@ -98,6 +98,17 @@ class Hooked(Net):
         return {"file": ["=1+1"] * len(batch[0]), "class": self(batch[0]).argmax(1)}
 
 
+class Plateau(Net):
+    """Its rate halves after every epoch but the first."""
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer, factor=0.5, patience=0, threshold=0.99
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
+
+
 class Illustrated(Net):
     """It uses its logger as in any Lightning project."""
 

@@ -2,9 +2,10 @@ import pytest
 import torch
 import yaml
 from pytorch_lightning import seed_everything
+from scipy import stats
 from torch.nn import functional as F
 
-from pstl_lightning import cli
+from pstl_lightning import cli, messages
 from tests.transfer import plain
 
 
@@ -94,6 +95,54 @@ def test_pstl_keeps_the_searched_weights_when_training_harms_them(project):
 
     assert project.weights("out") == project.weights("out/" + run["stages"]["search"])
     assert any("starting weights" in note for note in run["notes"])
+
+
+@pytest.mark.parametrize(("start", "replaced"), [("good", False), ("poor", True)])
+def test_pstl_replaces_the_searched_weights_only_on_a_gain_beyond_noise(project, start, replaced):
+    args = ("--trainer.max_epochs", 15, "--stages.source.max_epochs", 1, "--search", "Greedy")
+    slight = ("--model.learning_rates", "[0.02]" if replaced else "[0.0003]")
+    project.write(model="Hooked", stages={"search": {"max_epochs": 1 if replaced else 60}})
+    [run] = project.run("fit", "out", *args, *slight)
+
+    points, labels = split(0).val[:]
+    searched, kept = (
+        F.cross_entropy(network(f"out/{path}/model.ckpt")(points), labels, reduction="none").detach()
+        for path in (run["stages"]["search"], "")
+    )
+    [curve] = project.record(f"out/{run['stages']['target']}")["curves"].values()
+    assert min(point["val_loss"] for point in curve) < searched.mean()
+    assert stats.ttest_rel(kept, searched).pvalue < 0.05 if replaced else kept.equal(searched)
+    assert run["validation"] == pytest.approx(float(kept.mean()), rel=1e-5)
+
+
+def test_weights_that_are_not_finite_are_refused(project, refused):
+    weights = plain.Net().state_dict()
+    weights["layers.0.bias"][0] = torch.nan
+    torch.save(weights, "nan.pt")
+
+    assert "nan.pt are not finite" in refused(project.run, "fit", "out", "--source_weights", "nan.pt")
+    for command in ("test", "predict", "export"):
+        assert "layers.0.bias" in refused(project.call, command, "--ckpt_path", "nan.pt")
+
+
+def test_a_rate_that_diverges_loses_and_alone_is_an_error(project, refused):
+    project.write(model="Hooked", method="finetune")
+    [run] = project.run("fit", "out", "--model.learning_rates", "[1e30, 0.02]")
+    message = refused(project.run, "fit", "lost", "--model.learning_rates", "[1e30]")
+
+    assert run["learning_rate"] == 0.02 and "diverged" in message
+    assert not [*project.folder.glob("lost/**/finetune/**/*.ckpt"), *project.folder.glob("lost/results.json")]
+
+
+def test_long_loops_log_the_time_left_and_the_search_says_its_plan_once(project, capsys, monkeypatch):
+    monkeypatch.setattr(messages, "_FIRST_LINE_AFTER", 0)
+    project.run("fit", "out")
+    project.call("predict", "--ckpt_path", "out/model.ckpt")
+
+    printed = capsys.readouterr().err
+    assert printed.count("Subspace moves") == 1
+    for line in ("The source stage, unless it stops early: 1 of 15", "Testing: 1 of 3", "Predicting: 1 of 3"):
+        assert f"{line}, about" in printed
 
 
 def test_training_stops_when_patience_runs_out(project):

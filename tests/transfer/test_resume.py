@@ -3,12 +3,15 @@ import os
 import signal
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 from filelock import FileLock
 
 from benchmarks import kills
 from pstl_lightning.callbacks import history
+from tests.test_configs import write_cohort
+from tests.transfer import plain
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +82,62 @@ def test_resume_names_what_changed_and_touches_nothing(project, refused):
     assert "the command was fit" in refused(project.run, "compare", "out", "--resume", "true")
     assert "--resume true" in refused(project.run, "fit", "out")
     assert project.files("out") == before
+
+
+def test_resume_notices_that_the_same_config_gives_other_data(project, refused, monkeypatch):
+    interrupt(project, "SIGTERM source 2", "fit")
+    before, set_up = project.files("out"), plain.Blobs.setup
+
+    def with_one_label_changed(data, stage):
+        set_up(data, stage)
+        data.test.dataset.tensors[1][data.test.indices[-1]] += 1
+
+    monkeypatch.setattr(plain.Blobs, "setup", with_one_label_changed)
+    assert "the data changed" in refused(project.run, "fit", "out", "--resume", "true")
+    assert project.files("out") == before
+
+
+def test_resume_notices_a_changed_outcome(project, refused):
+    write_cohort(Path("cohort"))
+    files = {"features": "cohort/survey.csv", "outcomes": "cohort/outcomes.csv"}
+    data = {"class_path": "HealthDataModule", "init_args": files}
+    project.config.write_text(yaml.safe_dump({"model": "OutcomeRegressor", "data": data, "method": "ridge"}))
+    project.run("fit", "out")
+    table = pd.read_csv(files["outcomes"])
+    table.assign(first=table["first"] + 1).to_csv(files["outcomes"], index=False)
+
+    assert "the data changed" in refused(project.run, "fit", "out", "--resume", "true")
+
+
+def test_resume_may_add_seeds_but_drop_none(project, fits, refused):
+    args = ("compare", "out", "--methods", "[scratch]", "--resume", "true", "--seeds")
+    [first] = project.run(*args, 1)
+    runs = project.run(*args, 2)
+
+    assert runs[0] == first and runs[1]["seed"] == 1 and len(fits) == 2
+    assert "seeds was 2 and is 1" in refused(project.run, *args, 1)
+
+
+def test_a_run_keeps_the_method_and_the_one_rate_that_were_its_defaults(project, fits):
+    interrupt(project, "SIGTERM target 2", "fit")
+    stored = yaml.safe_load(Path("out/config.yaml").read_text())
+    del stored["rate_factors"], stored["monitor"], stored["monitor_mode"]
+    Path("out/config.yaml").write_text(yaml.safe_dump(stored))
+    project.write(method=None, rate_factors=None)
+    fits.clear()
+    [run] = project.run("fit", "out", "--resume", "true")
+
+    assert run["method"] == "pstl" and fits == [("target", 2)]
+    assert project.run("fit", "new")[0]["method"] == "search"
+
+
+def test_a_plateau_scheduler_resumes_to_the_same_weights(project):
+    project.write(model="Plateau", method="scratch")
+    project.run("fit", "whole")
+    interrupt(project, "SIGTERM target 3", "fit")
+    project.run("fit", "out", "--resume", "true")
+
+    assert project.weights("out") == project.weights("whole")
 
 
 def test_a_run_from_before_an_option_existed_resumes_with_its_default_alone(project, refused):

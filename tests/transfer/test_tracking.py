@@ -147,15 +147,22 @@ def test_a_callers_open_run_is_left_alone(project):
     assert logged_runs(project.folder / "out").keys() == {"scratch-seed0", "zero_shot-seed0"}
 
 
-def test_the_sweep_runs_and_chooses_on_validation_data(project):
+def test_the_sweeps_goal_picks_the_run_that_validates_best(project, capsys):
     from pstl_lightning import cli
 
     sweep = yaml.safe_load((shipped_configs() / "sweep.yaml").read_text())
     command = sweep["command"][sweep["command"].index("fit") : -1]
-    choices = [f"--{name}={spec['values'][0]}" for name, spec in sweep["parameters"].items()]
-    os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID="chosen")
-    cli.main([*command, *choices, "--output=out", "--trainer.max_epochs=1", "--stages.search.max_epochs=2"])
+    command += [f"--{name}={spec['values'][0]}" for name, spec in sweep["parameters"].items()]
+    command += ["--trainer.max_epochs=1", "--stages.source.max_epochs=1", "--source.train_size=40"]
+    swept, accuracy = {}, {}
+    for name, options in (("poor", ["--method=scratch"]), ("good", [])):
+        os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID=name)
+        cli.main([*command, *options, f"--output={name}", "--stages.search.max_epochs=2"])
+        [run] = logged_runs(project.folder / name).values()
+        [swept[run.run.run_id]] = run.series(sweep["metric"]["name"])
+        capsys.readouterr()
+        cli.main(["validate", f"--config={name}/config.yaml", f"--ckpt_path={name}/model.ckpt"])
+        accuracy[name] = json.loads(capsys.readouterr().out)["val_accuracy"]
 
-    [run] = logged_runs(project.folder / "out").values()
-    assert run.run.run_id == "chosen" and sweep["metric"]["name"] == "validation"
-    assert run.series("validation") == [project.results("out")["runs"][0]["validation"]]
+    pick = {"maximize": max, "minimize": min}[sweep["metric"]["goal"]]
+    assert accuracy["good"] > accuracy["poor"] and pick(swept, key=swept.get) == "good"

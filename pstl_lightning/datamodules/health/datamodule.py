@@ -19,7 +19,7 @@ from pstl_lightning.datamodules.health.splits import SplitSizes, SubjectSplit
 from pstl_lightning.datamodules.health.subject_ids import IdRules
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
 from pstl_lightning.errors import InputError
-from pstl_lightning.files import find_data
+from pstl_lightning.files import file_digest, find_data
 from pstl_lightning.seeding import run_seed
 
 Part = Literal["fit", "val", "training", "test", "held_out"]
@@ -58,6 +58,8 @@ class HealthDataModule(TransferDataModule):
         missing_values: Further spellings of a missing value, such as -9 or refused.
         max_absent: The largest share of a checkpoint's CpGs or questions that other subjects' data may lack.
     """
+
+    batch_kind = "subjects"
 
     def __init__(
         self,
@@ -154,6 +156,10 @@ class HealthDataModule(TransferDataModule):
     def _use(self, preparation: Preparation) -> None:
         if self._preparation is None or self._preparation.identity != preparation.identity:
             self._preparation, self.split, self._inputs = preparation, preparation.split, None
+
+    def fingerprint(self) -> str:
+        files = {"features": self.features, "outcomes": self.outcomes}
+        return " ".join(file_digest(find_data(path, option)) for option, path in files.items() if path)
 
     def state_dict(self) -> State:
         return self.preparation.state

@@ -54,6 +54,7 @@ class ImageDataModule(TransferDataModule, ABC):
             for CIFAR-10 and STL-10.
     """
 
+    batch_kind = "images"
     photographs = False
 
     def __init__(
@@ -156,6 +157,9 @@ class ImageDataModule(TransferDataModule, ABC):
             raise InputError(f"{origin}: the weights were trained on every test image. Give other images.")
         log.warning(f"{origin}: testing on the {len(full_test)} images that the weights were not trained on.")
         return split._replace(test=test if len(test) else full_test, full_test=full_test)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
 
     def state_dict(self) -> dict[str, Any]:
         parts = {part: torch.from_numpy(indices).int() for part, indices in self.indices._asdict().items()}

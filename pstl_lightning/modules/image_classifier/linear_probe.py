@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.messages import tracked
 
 PENALTIES = (1.0, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
 FOLDS = 4
@@ -27,7 +28,7 @@ def probe(model: nn.Module, head: nn.Module, train: DataLoader[Any]) -> None:
     model.eval()
     with torch.inference_mode(False):
         features = []
-        for copy in range(copies):
+        for copy in tracked(range(copies), "The probe, reading copies"):
             if augmented:
                 dataset.set_epoch(copy)
             inputs, labels = head_inputs(model, head, in_order)
@@ -46,7 +47,7 @@ def head_inputs(model: nn.Module, head: nn.Module, batches: Iterable[list[Tensor
     seen: list[tuple[Tensor, Tensor]] = []
     features, labels = [], []
     with head.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
-        for images, targets in batches:
+        for images, targets in tracked(batches, "The probe, reading images"):
             logits = model(images.to(device))
             inputs, output = seen.pop()
             if output.numel() != logits.numel() or not torch.equal(output.flatten(1), logits):

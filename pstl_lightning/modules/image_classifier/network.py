@@ -30,6 +30,7 @@ class ImageNetworkModule(TransferModule):
     that no later split can test on one.
     """
 
+    batch_kind = "images"
     network: nn.Module
     pixel_mean: Tensor
     pixel_std: Tensor

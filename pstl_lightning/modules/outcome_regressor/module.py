@@ -48,6 +48,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
     metric, mode = "mae", "min"
     monitor, monitor_mode = "val_mae", "min"
     baselines = BASELINES
+    default_method, unsuited_methods, batch_kind = "finetune", ("linear_probe", "lp_ft"), "subjects"
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ def shipped_configs() -> Path:
 
 
 def resolve_configs(args: list[str]) -> tuple[list[str], str]:
-    """Return ``args`` with each config's real path, and the task's name. Without a task, a shipped one serves."""
+    """Return ``args`` with each config's real path, and the task's name. A shipped task is the default."""
     resolved, files = [], []
     remaining = iter(args)
     for arg in remaining:

@@ -1,6 +1,5 @@
 """The run folder: one writer at a time, never overwritten, and resumed only with the same config."""
 
-import hashlib
 import itertools
 import platform
 import secrets
@@ -15,6 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.files import file_digest
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.storage.formats import check_format, read_json, write_json, write_text
 
@@ -74,7 +74,9 @@ def claim_folder(config: Config, weights: Path | None) -> Iterator[Path]:
         if not (folder / "run.json").exists():
             versions = {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
             about = {"id": secrets.token_hex(4), "command": config.command, "versions": versions}
-            write_json(folder / "run.json", {**about, "source_weights_sha256": _digest(weights)})
+            write_json(
+                folder / "run.json", {**about, "source_weights_sha256": weights and file_digest(weights)}
+            )
         stored = _stored_config(folder)
         if stored is None or stored.get("seeds") != config.options.seeds:
             write_text(folder / "config.yaml", yaml.safe_dump(config.resolved(), sort_keys=False))
@@ -122,13 +124,6 @@ def _stored_config(folder: Path) -> dict[str, Any] | None:
     return {"rate_factors": [1.0], **stored}
 
 
-def _digest(path: Path | None) -> str | None:
-    if path is None:
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _changes(folder: Path, config: Config, weights: Path | None) -> list[str]:
     about = read_json(folder / "run.json")
     if about["command"] != config.command:
@@ -148,7 +143,7 @@ def _changes(folder: Path, config: Config, weights: Path | None) -> list[str]:
         before = _flatten(config.resolved(stored))
         changed = [key for key in before | now if before.get(key) != now.get(key) and key != "format"]
     changes = [f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in changed]
-    if not changes and about["source_weights_sha256"] != _digest(weights):
+    if not changes and about["source_weights_sha256"] != (weights and file_digest(weights)):
         return [f"the content of source_weights ({weights}) differs"]
     return changes[:5]
 

@@ -26,7 +26,16 @@ def printed_config(capsys, *args):
         (("--trainer.max_epochs", "many"), '"trainer.max_epochs": Expected'),
         (("--data", "USPSDataModule", "--data.batch_size", 0), "error: data: batch_size: give 1 or more"),
         (("--model.depth", 3), "depth"),
-        (("--method", "linear_probe"), "Choose from scratch"),
+        (("--method", "ridge"), "Choose from scratch"),
+        (("--monitor", "val_bleu"), "but val_loss"),
+        (("--rate_factors", "[0]"), "positive"),
+        (("--trainer.limit_train_batches", 0), "limit_train_batches"),
+        (("--trainer.accumulate_grad_batches", 0), "accumulate_grad_batches"),
+        (("--trainer.val_check_interval", 0), "val_check_interval"),
+        (("--stages.search.check_val_every_n_epoch", 0), "search stage"),
+        (("--model", "ImageClassifier"), "ImageClassifier fails on the data of Blobs"),
+        (("--model", "OutcomeRegressor", "--data", "HandwrittenDigitsDataModule"), "serves images"),
+        (("--data", "HandwrittenDigitsDataModule"), "plain.py, line"),
         (("--search", "Greedy", "--search.population", 0), "population"),
         (("--search_options.parameters", "encoder.*"), "encoder.*"),
         (("--stages.target.max_epoch", 3), "max_epoch"),
@@ -49,7 +58,14 @@ def test_bad_input_is_named_before_anything_is_trained_or_written(project, refus
 
 @pytest.mark.parametrize(
     ("text", "named"),
-    [("model: [", "not valid YAML"), ("- 1", "not a config"), ("format: 2\nnew: 1", "Upgrade")],
+    [
+        ("model: [", "not valid YAML"),
+        ("- 1", "not a config"),
+        ("format: 2\nnew: 1", "Upgrade"),
+        ("# nothing", "is empty"),
+        ("trainer: {max_epochs: 2}\ntrainer: {precision: 32}", "line 2 gives trainer a second time"),
+        ("data: {class_path: USPSDataModule, train_size: 5}", "train_size beside class_path"),
+    ],
 )
 def test_a_bad_config_file_is_named(project, refused, text, named):
     project.config.write_text(text)
@@ -65,6 +81,34 @@ def test_the_quickstart_is_the_default_and_leaks_into_no_other_config(project, c
     assert "FontDigits" in printed_config(capsys, "--config", "configs/wandb.yaml")["source"]["class_path"]
     assert not printed_config(capsys, "--config", "task.yaml").get("source")
     assert not printed_config(capsys, "--model", "ImageClassifier", "--data", "USPSDataModule").get("source")
+
+
+def test_other_data_never_inherits_the_quickstart(capsys, refused):
+    config = printed_config(capsys, "--data", "ImageFolderDataModule", "--data.data_dir", "photos")
+
+    assert not config.get("source") and config["data"]["init_args"]["data_dir"] == "photos"
+    assert config["model"]["init_args"]["image_size"] is None
+    assert "Give --model" in refused(cli.main, ["fit", "--data=USPSDataModule"])
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        (("--trainer.limit_train_batches", 0.1), "limit_train_batches"),
+        (("--trainer.val_check_interval", 500), "val_check_interval"),
+        (("--trainer.callbacks", "EarlyStopping", "--trainer.callbacks.monitor", "absent"), "absent"),
+        (("--trainer.callbacks", "ModelCheckpoint", "--trainer.callbacks.monitor", "absent"), "absent"),
+    ],
+)
+def test_what_lightning_refuses_while_it_runs_gets_no_traceback(project, refused, args, named):
+    assert named in refused(project.call, "fit", *args)
+
+
+def test_running_out_of_memory_has_a_message_of_its_own(project, capsys):
+    with pytest.raises(SystemExit) as stop:
+        project.call("fit", "--model.width", 2**45)
+
+    assert stop.value.code == 1 and "not enough memory" in capsys.readouterr().err
 
 
 def test_a_strategy_keeps_its_own_defaults(capsys):
