@@ -29,7 +29,7 @@ from pstl_lightning.datamodules.health.splits import SplitSizes, SubjectSplit
 from pstl_lightning.datamodules.health.subject_ids import FileRole, IdRules
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
 from pstl_lightning.errors import InputError
-from pstl_lightning.files import find_data
+from pstl_lightning.files import file_digest, find_data
 from pstl_lightning.seeding import run_seed
 
 Part = Literal["fit", "val", "training", "test", "held_out"]
@@ -83,6 +83,8 @@ class HealthDataModule(TransferDataModule):
 
         data = HealthDataModule("betas.csv.gz", "lab.xlsx", sheet="visit 1", group="household")
     """
+
+    batch_kind = "subjects"
 
     def __init__(
         self,
@@ -237,6 +239,10 @@ class HealthDataModule(TransferDataModule):
             for name in ("split", "without_validation"):
                 vars(self).pop(name, None)
         self._preparation = preparation
+
+    def fingerprint(self) -> str:
+        files = {"features": self.features, "outcomes": self.outcomes}
+        return " ".join(file_digest(find_data(path, option)) for option, path in files.items() if path)
 
     def state_dict(self) -> State:
         return self.preparation.state

@@ -63,6 +63,7 @@ class ImageDataModule(TransferDataModule, ABC):
             the narrowest usual range that holds the training images, which the checkpoint keeps.
     """
 
+    batch_kind = "images"
     photographs = False
     may_hold_copies = True
     """False if each image is known to have been drawn or scanned by itself."""
@@ -195,6 +196,9 @@ class ImageDataModule(TransferDataModule, ABC):
             raise InputError(f"{origin}: the weights were trained on every test image. Give other images.")
         log.warning(f"{origin}: testing on the {len(full_test)} images that the weights were not trained on.")
         return split._replace(test=test if len(test) else full_test, full_test=full_test)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
 
     def state_dict(self) -> dict[str, Any]:
         parts = {part: torch.from_numpy(indices).int() for part, indices in self.indices._asdict().items()}

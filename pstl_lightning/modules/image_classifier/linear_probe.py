@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.messages import tracked
 from pstl_lightning.modules.image_classifier.calibration import fit_scale
 from pstl_lightning.modules.image_classifier.metrics import METRICS, probabilities, selection_score
 
@@ -34,7 +35,7 @@ def probe(
     model.eval()
     with torch.inference_mode(False):
         features = []
-        for copy in range(copies):
+        for copy in tracked(range(copies), "The probe, reading copies"):
             if augmented:
                 dataset.set_epoch(copy)
             inputs, labels = head_inputs(model, head, in_order)
@@ -55,7 +56,7 @@ def head_inputs(model: nn.Module, head: nn.Module, batches: Iterable[list[Tensor
     seen: list[tuple[Tensor, Tensor]] = []
     features, labels = [], []
     with head.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
-        for images, targets in batches:
+        for images, targets in tracked(batches, "The probe, reading images"):
             logits = model(images.to(device))
             inputs, output = seen.pop()
             if output.numel() != logits.numel() or not torch.equal(output.flatten(1), logits):

@@ -39,6 +39,7 @@ class ImageNetworkModule(TransferModule):
     that no later split can test on one. So does ``pixel_ranges``, the black and white of each depth of image.
     """
 
+    batch_kind = "images"
     network: nn.Module
     preprocessing: Preprocessing
     pixel_mean: Tensor

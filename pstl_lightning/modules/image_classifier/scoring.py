@@ -75,11 +75,11 @@ class ImageScoringModule(ImageNetworkModule):
 
     def export_model(self) -> Exportable:
         """Return the network from images in 0..1 to logits. It normalises them itself."""
-        metadata, size = self.export_weights()[1], self.preprocessing.size
+        metadata = self.export_weights()[1]
         del metadata["trained_on"]
         left_to_do = vars(self.preprocessing) | {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
         metadata["preprocessing"] = json.dumps(left_to_do)
-        return Exportable(self, (torch.rand(2, 3, size, size),), ["logits"], metadata)
+        return Exportable(self, (torch.rand(2, 3, *self.preprocessing.shape),), ["logits"], metadata)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
