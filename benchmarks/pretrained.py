@@ -1,61 +1,52 @@
-"""Each method on pretrained networks: four image sets and four text sets."""
+"""Each method on pretrained networks, on four image sets and four text sets.
+
+    python benchmarks/pretrained.py [--tasks ...] [--methods ...] [--seeds ...] [--labels 400]
+
+Each result is added to results/pretrained.jsonl with its commit, and a second call goes on where the first
+stopped. The tables take the newest result of each case, so `--methods` with no names only prints them.
+"""
 
 import argparse
-import json
-import subprocess
-import tempfile
-import time
+from functools import partial
+from itertools import product
 from pathlib import Path
 
-from pstl_lightning import cli
+import records
 
 IMAGES = ["eurosat", "trashnet", "elpv", "stl10"]
 TEXTS = {"trec": 6, "sst2": 2, "subj": 2, "banking77": 77}
-ROOT = Path(__file__).parents[1]
+RESNET, PIXELS = "timm/resnet18.a1_in1k", 96
+METHODS = ["finetune", "lp_ft", "linear_probe", "search"]
 
 
-def task_options(task, labels, backbone):
+def task_options(task, labels, backbone=RESNET, pixels=PIXELS):
     if task in TEXTS:
         model = ["--model=text_task.TextTask", f"--model.classes={TEXTS[task]}"]
         return [*model, "--data=text_task.TextData", f"--data.name={task}", f"--data.labels={labels}"]
-    model = ["--model=ImageClassifier", f"--model.backbone={backbone}", "--model.image_size=96"]
+    model = ["--model=ImageClassifier", f"--model.backbone={backbone}", f"--model.image_size={pixels}"]
     data = ["--data=ImageFolderDataModule", f"--data.data_dir=images/{task}"]
     data = ["--data=STL10DataModule"] if task == "stl10" else data
     return [*model, *data, "--data.flip=true", f"--data.train_size={labels}"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tasks", nargs="+", default=[*IMAGES, *TEXTS])
-    parser.add_argument("--methods", nargs="+", default=["finetune", "lp_ft"])
+    parser.add_argument("--methods", nargs="*", default=METHODS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--labels", type=int, default=400)
-    parser.add_argument("--backbone", default="timm/resnet18.a1_in1k")
+    parser.add_argument("--backbone", default=RESNET, help="for the images")
+    parser.add_argument("--pixels", type=int, default=PIXELS)
     parser.add_argument("--precision", default="bf16-mixed")
-    parser.add_argument("--results", type=Path, required=True)
+    parser.add_argument("--results", type=Path, default=records.RESULTS / "pretrained.jsonl")
     given = parser.parse_args()
-    commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=ROOT, text=True).strip()
-    for seed in given.seeds:
-        for task in given.tasks:
-            for method in given.methods:
-                case = {"task": task, "method": method, "seed": seed, "labels": given.labels}
-                case |= {"precision": given.precision, "commit": commit}
-                lines = given.results.read_text().splitlines() if given.results.exists() else []
-                if any(case.items() <= json.loads(line).items() for line in lines):
-                    continue
-                with tempfile.TemporaryDirectory() as folder:
-                    options = [f"--method={method}", f"--seed_everything={seed}", f"--output={folder}"]
-                    options += [
-                        f"--trainer.precision={given.precision}",
-                        "--trainer.enable_checkpointing=false",
-                    ]
-                    started = time.process_time(), time.perf_counter()
-                    cli.main(["fit", *task_options(task, given.labels, given.backbone), *options])
-                    share = (time.process_time() - started[0]) / (time.perf_counter() - started[1])
-                    run = json.loads(Path(folder, "results.json").read_text())["runs"][0]
-                case |= {key: run.get(key) for key in ("test_full", "seconds", "learning_rate")}
-                with given.results.open("a") as file:
-                    print(json.dumps(case | {"cpu_share": round(share, 2)}), file=file)
+    setting = {name: getattr(given, name) for name in ("labels", "backbone", "pixels", "precision")}
+    for seed, task, method in product(given.seeds, given.tasks, given.methods):
+        options = task_options(task, given.labels, given.backbone, given.pixels)
+        options += [f"--method={method}", f"--seed_everything={seed}"]
+        options += [f"--trainer.precision={given.precision}"]
+        case = {"task": task, "method": method, "seed": seed, **setting}
+        records.record(given.results, case, partial(records.fit, options))
 
 
 if __name__ == "__main__":

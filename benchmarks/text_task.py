@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import torch
 from pytorch_lightning import LightningDataModule
-from torchmetrics.functional.classification import multiclass_calibration_error
 
 from pstl_lightning.datamodules.images.splits import stratified_order
 from pstl_lightning.files import find_data
@@ -63,12 +62,11 @@ class TextTask(texts.TextClassifier):
     def on_validation_epoch_end(self):
         logits, labels = map(torch.cat, zip(*self.scored, strict=True))
         names = [str(index) for index in range(logits.shape[1])]
-        card = Scorecard(names, names, self.device, confusion=False)
+        card = Scorecard(names, names, self.device)
         card.update(logits, labels)
-        self.log_dict(
-            {f"{'test' if self.trainer.testing else 'val'}_{k}": v for k, v in card.scores().items()}
-        )
-        self.ece = float(multiclass_calibration_error(logits.softmax(1), labels, len(names)))
+        prefix = "test" if self.trainer.testing else "val"
+        self.log_dict({f"{prefix}_{name}": value for name, value in card.scores(self.metric).items()})
+        self.ece = card.calibration_error()
 
     on_test_start, test_step, on_test_epoch_end = (
         on_validation_start,
@@ -85,5 +83,6 @@ class TextTask(texts.TextClassifier):
             for tokens, classes in datamodule.train_dataloader():
                 self.network.eval()(**tokens)
                 labels.append(classes)
-        weight, bias = fit_head(torch.cat(seen)[None], torch.cat(labels), head.weight.data, head.bias.data)
+        given = torch.cat(seen)[None], torch.cat(labels), head.weight.data, head.bias.data
+        weight, bias, _ = fit_head(*given, self.metric, None)
         head.load_state_dict({"weight": weight, "bias": bias})

@@ -1,0 +1,62 @@
+"""Keeps a benchmark's results beside the code and options that made them, so that no others reuse them."""
+
+import hashlib
+import json
+import subprocess
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+from pstl_lightning import cli
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+CODE = ["pstl_lightning", "configs", "examples", "benchmarks/*.py"]
+
+
+def _git(*arguments):
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+
+def _digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:7]
+
+
+@cache
+def commit():
+    """Return the last commit that changed the code, plus a digest of any changes since."""
+    untracked = _git("ls-files", "--others", "--exclude-standard", "--", *CODE).splitlines()
+    changes = _git("diff", "HEAD", "--", *CODE) + "".join((ROOT / name).read_text() for name in untracked)
+    return _git("log", "-1", "--format=%h", "--", *CODE) + (f"+{_digest(changes)}" if changes else "")
+
+
+def run_folder(output, options=()):
+    """Return the folder under ``output`` that belongs to this code and these options."""
+    return output / (commit() + (f"-{_digest(' '.join(map(str, options)))}" if options else ""))
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def record(path, case, measure):
+    """Add ``case`` and what ``measure()`` returns to a file of JSON lines, unless this code already has."""
+    case = case | {"commit": commit()}
+    if not any(case.items() <= line.items() for line in read(path)):
+        line = json.dumps(case | measure())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
+            print(line, file=file)
+
+
+def fit(options):
+    """Return the scores of one `fit`. Its time is in CPU seconds, which other work disturbs least."""
+    with tempfile.TemporaryDirectory() as folder:
+        cpu, wall = time.process_time(), time.perf_counter()
+        cli.main(["fit", *options, f"--output={folder}", "--trainer.enable_checkpointing=false"])
+        share = (time.process_time() - cpu) / (time.perf_counter() - wall)
+        # Lightning can exit with 0 when it is stopped, and then there are no results to read.
+        run = json.loads(Path(folder, "results.json").read_text())["runs"][0]
+    found = {"score": run["test_full"], "ece": run.get("ece"), "seconds": run["seconds"] * share}
+    return {name: round(value, 4) for name, value in found.items() if value is not None}
