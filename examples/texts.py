@@ -1,13 +1,19 @@
-"""Adapt a Hugging Face encoder to a CSV file with the columns `text` and `label`."""
+"""Adapt a Hugging Face encoder to a CSV file with the columns `text` and `label`.
+
+    pip install '.[transformers]'
+    python examples/texts.py reviews.csv
+"""
+
+import sys
 
 import pandas as pd
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer
 
-from pstl_lightning import add_taps
+from pstl_lightning import ParameterSearch, add_taps
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -41,6 +47,7 @@ class TextClassifier(LightningModule):
         self.log("test_accuracy", right.float().mean(), batch_size=len(right))
 
     def configure_optimizers(self):
+        """For fine-tuning, to compare with. The search takes no step with it."""
         groups = [{"params": part.parameters()} for part in (self.network.encoder, self.network.head)]
         optimizer = torch.optim.AdamW(groups, fused=True)
         rates, steps = [self.learning_rate, 20 * self.learning_rate], self.trainer.estimated_stepping_batches
@@ -58,3 +65,18 @@ def loader(table: pd.DataFrame, classes, encoder=ENCODER, shuffle=False):
 
     rows = list(zip(table.text, map(classes.index, table.label), strict=True))
     return DataLoader(rows, batch_size=16, shuffle=shuffle, collate_fn=collate)
+
+
+def main(path, encoder=ENCODER):
+    table = pd.read_csv(path, usecols=["text", "label"], dtype=str, keep_default_na=False)
+    table = table[table.label != ""].drop_duplicates("text").sample(frac=1, random_state=0)
+    test, train, classes = table[: len(table) // 5], table[len(table) // 5 :], sorted(set(table.label))
+
+    model = TextClassifier(len(classes), encoder)
+    trainer = Trainer(max_epochs=25, callbacks=[ParameterSearch()], devices=1)
+    trainer.fit(model, loader(train, classes, encoder, shuffle=True))
+    return trainer.test(model, loader(test, classes, encoder))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -11,12 +11,12 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
-import pytorch_lightning
 from lightning_fabric.utilities.data import has_len
 from pytorch_lightning import Trainer
 from pytorch_lightning.loops.training_epoch_loop import _TrainingEpochLoop
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.packages import package_of
 from pstl_lightning.search.batches import Loader
 from pstl_lightning.search.loaders import fixed_order, whole_loader
 
@@ -39,7 +39,7 @@ class SearchLoop(_TrainingEpochLoop):
     def install(cls, trainer: Any) -> "SearchLoop":
         """Put a search loop into a Trainer of either ``pytorch_lightning`` or ``lightning.pytorch``."""
         old = trainer.fit_loop.epoch_loop
-        loop = _loop_class(_package(trainer))(trainer)
+        loop = _loop_class(package_of(trainer))(trainer)
         # The old loop holds the validation loader that fit() was given, and the step limits.
         loop.__dict__.update(vars(old))
         trainer.fit_loop.epoch_loop = loop
@@ -70,7 +70,7 @@ class SearchLoop(_TrainingEpochLoop):
         limit = trainer.limit_train_batches if training else trainer.limit_val_batches
         if not source.is_defined() or limit == 0:
             return None
-        combine = import_module(f"{_package(trainer).__name__}.utilities").CombinedLoader
+        combine = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
         given = source.dataloader()
         if given is None or (isinstance(given, list | tuple) and not given):
             return None
@@ -129,7 +129,7 @@ class SearchLoop(_TrainingEpochLoop):
     def run(self, data_fetcher: Any) -> None:
         """Run a generation, then validate."""
         trainer, progress = self.trainer, self.batch_progress
-        hooks = import_module(f"{_package(trainer).__name__}.trainer.call")
+        hooks = import_module(f"{package_of(trainer).__name__}.trainer.call")
         if trainer.world_size > 1:
             self._broadcast_sigterm_tensor()
         if self.generation is None:
@@ -202,15 +202,10 @@ def training_loader(trainer: Trainer) -> Any:
     return trainer.train_dataloader
 
 
-def _package(trainer: Any) -> ModuleType:
-    ours = isinstance(trainer, pytorch_lightning.Trainer)
-    return pytorch_lightning if ours else import_module("lightning.pytorch")
-
-
 @cache
 def _loop_class(package: ModuleType) -> type[SearchLoop]:
     """The two packages' loops are unrelated classes, so the same methods are put on the other's base."""
-    if package is pytorch_lightning:
+    if issubclass(SearchLoop, package.loops._TrainingEpochLoop):
         return SearchLoop
     if not package.__version__.startswith("2.6."):
         raise InputError(

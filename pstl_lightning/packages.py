@@ -11,10 +11,13 @@ PACKAGES: list[Any] = [pytorch_lightning]
 """Those that are installed."""
 if find_spec("lightning"):
     PACKAGES.append(import_module("lightning.pytorch"))
-MISCONFIGURED = [package.utilities.exceptions.MisconfigurationException for package in PACKAGES]
+MISCONFIGURED: tuple[type[Exception], ...] = tuple(
+    package.utilities.exceptions.MisconfigurationException for package in PACKAGES
+)
 
 if TYPE_CHECKING:
-    EitherCallback, EitherCheckpoint = Callback, Checkpoint
+    EitherCallback = Callback
+    EitherCheckpoint = Checkpoint
 else:
 
     class EitherCallback(*(package.Callback for package in PACKAGES)):

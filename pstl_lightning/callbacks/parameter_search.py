@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from pstl_lightning.callbacks.refusals import check_step, check_trainer, explaining, without_collectives
@@ -15,6 +13,7 @@ from pstl_lightning.callbacks.training_step import TrainingStep
 from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import Generation, SearchLoop
+from pstl_lightning.packages import EitherCallback
 from pstl_lightning.search import Problem, Strategy, Subspace
 from pstl_lightning.search.batches import map_tensors
 from pstl_lightning.search.dataset_metric import DatasetMetric
@@ -24,15 +23,8 @@ from pstl_lightning.search.parameters import select_parameters
 from pstl_lightning.search.progress import Progress
 from pstl_lightning.search.strategy import require_at_least
 
-if TYPE_CHECKING or not find_spec("lightning"):
-    _EitherCallback = Callback
-else:
 
-    class _EitherCallback(Callback, import_module("lightning.pytorch").Callback):
-        """A callback to both Lightning packages, whose classes are unrelated."""
-
-
-class ParameterSearch(_EitherCallback):
+class ParameterSearch(EitherCallback):
     """Search a module's weights with forward passes, in place of gradient steps.
 
     A generation is one epoch and one global step, so the Trainer's ``max_epochs`` limits their number.

@@ -35,7 +35,7 @@ def check_trainer(trainer: Trainer) -> None:
     if _kinds(trainer.strategy) & _SHARDING:
         name = type(trainer.strategy).__name__
         raise InputError(f"ParameterSearch needs whole weights, which {name} shards. Use strategy='ddp'.")
-    if trainer.reload_dataloaders_every_n_epochs:
+    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
         raise InputError("ParameterSearch reads its data once. Leave reload_dataloaders_every_n_epochs out.")
 
 

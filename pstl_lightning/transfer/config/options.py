@@ -24,11 +24,12 @@ def condense(error: Exception) -> str:
 @contextmanager
 def blame(option: str) -> Iterator[None]:
     """Report a value that a constructor refuses as bad input, under the name of its option."""
+    refusals = (ValueError, TypeError, ArgumentError, *MISCONFIGURED)
     try:
         yield
     except InputError:
         raise
-    except (ValueError, TypeError, ArgumentError, *MISCONFIGURED) as error:
+    except refusals as error:
         raise InputError(f"{option}: {condense(error)}") from error
 
 

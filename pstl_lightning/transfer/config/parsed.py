@@ -42,7 +42,7 @@ class ParsedConfig(Config):
     def build(self, section: str, options: Namespace | None = None) -> Any:
         options = self.options[section] if options is None else options
         with blame(section):
-            return self._parser.instantiate(Namespace({section: options})).get(section)  # type: ignore[no-untyped-call]
+            return self._parser.instantiate(Namespace({section: options})).get(section)
 
     def search_options(self) -> dict[str, Any]:
         return dict(vars(self.build("search_options")))
@@ -50,7 +50,7 @@ class ParsedConfig(Config):
     def trainer_options(self, stage: str | None = None) -> dict[str, Any]:
         options = dict(self._trainer if stage is None else self._stages.get(stage, {}))
         patience = options.pop("patience", self.options.patience if stage is None else None)
-        built = self.build("trainer", Namespace(options))  # type: ignore[no-untyped-call]
+        built = self.build("trainer", Namespace(options))
         given = {key: built[key] for key in options} | {"patience": patience}
         return {key: value for key, value in given.items() if value is not None}
 
