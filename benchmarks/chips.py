@@ -5,7 +5,8 @@
     python benchmarks/chips.py small     # PPO improves the thesis's policy on a small design
     python benchmarks/chips.py speed     # the time of one evaluation of the proxy cost
 
-Runs are kept under --output and resumed. Any further options, such as --model.episodes 600, go to compare.
+Runs are kept under --output, and resumed by the same code and options. Any further options, such as
+--model.episodes 600, go to compare.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 
 import pandas as pd
+from records import run_folder, show
 
 from pstl_lightning import cli
 from pstl_lightning.files import find_data
@@ -48,12 +50,6 @@ def compare(folder, source, target, methods, seeds, more, search="Subspace"):
     for run in runs:
         run["curve"] = pd.read_csv(next((folder / run["folder"]).glob("*_episodes.csv")))
     return runs
-
-
-def show(title, rows):
-    print(f"\n{title}\n")
-    for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]:
-        print(f"| {' | '.join(row)} |")
 
 
 def labelled(design):
@@ -154,6 +150,7 @@ def main():
     parser.add_argument("--polish", nargs="+", default=["pstl"], help="The methods that costs polishes.")
     parser.add_argument("--seeds", type=int, default=3, help="For costs and small.")
     options, more = parser.parse_known_args()
+    options.output = run_folder(options.output, more)
     suites[options.suite](options, more)
 
 

@@ -2,12 +2,15 @@
 
     python benchmarks/health.py [tcga_brca|gse74193_brain|thesis] [--seeds 5] [compare options]
 
-It is one `compare`, which a second call resumes. `thesis` gives the thesis's Tables 5.3 and 5.4.
+It is one `compare`, which a second call with the same code and options resumes.
+`thesis` gives the thesis's Tables 5.3 and 5.4.
 """
 
 import argparse
 import json
 from pathlib import Path
+
+from records import run_folder
 
 from pstl_lightning import cli
 from pstl_lightning.transfer.comparison import Comparison, Estimate
@@ -31,7 +34,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/health"))
     arguments, options = parser.parse_known_args()
-    folder = arguments.output / arguments.config
+    folder = run_folder(arguments.output, options) / arguments.config
     given = [
         f"--config={CONFIGS / arguments.config}.yaml",
         f"--seeds={arguments.seeds}",

@@ -1,6 +1,6 @@
-"""Peak memory: of a search on all of MNIST, and of ResNet-18's search against its fine-tuning.
+"""Peak memory of a search on all of MNIST.
 
-    python benchmarks/memory.py [mnist-Greedy mnist-Subspace resnet18-search resnet18-finetune]
+    python benchmarks/memory.py [Greedy Subspace]
 
 Each case runs in a process of its own, on the CPU. Linux only: the peak is the kernel's VmHWM.
 """
@@ -10,32 +10,33 @@ import subprocess
 import sys
 from pathlib import Path
 
-CASES = ["mnist-Greedy", "mnist-Subspace", "resnet18-search", "resnet18-finetune"]
+CASES = ["Greedy", "Subspace"]
 
 
 def mebibytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def reset_peak():
+    """Start measuring the peak anew, and return the MiB in use."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return mebibytes("VmRSS")
+
+
 def measure(case):
     import pytorch_lightning as pl
-    from starting_points import QUIET, cifarnet, resnet18, timed
+    from starting_points import QUIET, cifarnet
 
     from pstl_lightning import Greedy, MNISTDataModule, ParameterSearch, Subspace
 
-    module, data = resnet18(96) if case.startswith("resnet18") else cifarnet(MNISTDataModule(split="enough"))
-    # A search's caches are full after its first generation, and Adam's after its first step.
-    strategy = {"mnist-Greedy": Greedy(2), "resnet18-finetune": None}.get(case, Subspace(generations=2))
-    callbacks, epochs = ([ParameterSearch(strategy)], strategy.generations) if strategy else ([], 2)
+    module, data = cifarnet(MNISTDataModule(split="enough"))
+    # A search's caches are full after its first generation.
+    search = ParameterSearch(Greedy() if case == "Greedy" else Subspace())
     trainer = pl.Trainer(
-        max_epochs=epochs, callbacks=callbacks, accelerator="cpu", check_val_every_n_epoch=epochs, **QUIET
+        max_epochs=2, callbacks=[search], accelerator="cpu", check_val_every_n_epoch=2, **QUIET
     )
-    loading, loaded = mebibytes("VmHWM"), mebibytes("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    seconds = timed(lambda: trainer.fit(module, data))
-    peak = mebibytes("VmHWM")
-    above = f"{peak - loaded:.0f} MiB above the loaded model and data"
-    print(f"{case}: peak {max(peak, loading):.0f} MiB, {above}; {seconds:.0f} s")
+    trainer.fit(module, data)
+    print(f"{case}: peak {mebibytes('VmHWM'):.0f} MiB")
 
 
 if __name__ == "__main__":

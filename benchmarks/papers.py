@@ -31,8 +31,8 @@ HEALTH_BUDGET = ["--trainer.max_epochs=20"]
 
 
 def script(name, *arguments):
-    """Run a benchmark that prints its own tables. A missed target is no reason to stop."""
-    subprocess.run([sys.executable, Path(__file__).with_name(name), *map(str, arguments)], check=False)
+    """Run a benchmark that prints its own tables."""
+    subprocess.run([sys.executable, Path(__file__).with_name(name), *map(str, arguments)], check=True)
 
 
 def chips(seeds, options):
@@ -60,7 +60,7 @@ def image_table(seeds, options):
                 images.run(task, row, seed, options)
     print("\n| accuracy, % |", " | ".join(tasks), "|\n" + "| --- " * (len(tasks) + 1) + "|")
     for row in THESIS_ROWS:
-        cells = (images.finished(images.OUTPUT / task, row, range(seeds)) for task in tasks)
+        cells = (images.finished(images.place_of(task, options), row, range(seeds)) for task in tasks)
         means = (100 * fmean(run["test_full"] for run in runs) for runs in cells)
         print(f"| {row} |", " | ".join(f"{mean:.1f}" for mean in means), "|")
 

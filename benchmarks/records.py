@@ -8,7 +8,10 @@ import time
 from functools import cache
 from pathlib import Path
 
+import pandas as pd
+
 from pstl_lightning import cli
+from pstl_lightning.transfer.comparison import Estimate
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -48,6 +51,27 @@ def record(path, case, measure):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as file:
             print(line, file=file)
+
+
+def newest(path, *keys):
+    """Return a table of the newest result for each value of the ``keys``."""
+    return pd.DataFrame(read(path)).drop_duplicates(list(keys), keep="last")
+
+
+def spread(values, sign=""):
+    """Write the mean over seeds in percent, with its 95% interval. Say if any seed is missing."""
+    found = Estimate.of(list(100 * values.dropna()))
+    if found.mean is None:
+        return ""
+    text = f"{found.mean:{sign}.1f}" + ("" if found.margin is None else f" ± {found.margin:.1f}")
+    return text if values.notna().all() else f"{text} ({values.count()} of {len(values)} seeds)"
+
+
+def show(title, rows):
+    """Print a Markdown table, whose first row is its header."""
+    print(f"\n{title}\n")
+    for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]:
+        print(f"| {' | '.join(row)} |")
 
 
 def fit(options):

@@ -6,7 +6,7 @@ import warnings
 
 import pytorch_lightning as pl
 import torch
-from images import OUTPUT, run
+from images import place_of, run
 from torch import nn
 from torch.nn import functional as F
 
@@ -33,7 +33,7 @@ def ready(data, seed=0):
 
 def cifarnet(data=None, seed=0):
     """Return CifarNet trained on 400 MNIST images, and the target: USPS unless another is given."""
-    folder = OUTPUT / "mnist_usps" / str(seed) / "zero_shot"
+    folder = place_of("mnist_usps") / str(seed) / "zero_shot"
     run("mnist_usps", "zero_shot", seed)
     module = ImageClassifier.load_from_checkpoint(
         folder / f"seed{seed}/source/model.ckpt", "cpu", weights_only=True

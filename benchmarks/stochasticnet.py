@@ -2,12 +2,11 @@
 
 python benchmarks/stochasticnet.py [--output DIR] [--figure PNG] [OPTIONS OF compare]
 
-Running it again with the same options resumes it, or only redraws the figure.
+Running it again with the same code and options resumes it, or only redraws the figure.
 """
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from pytorch_lightning import Callback, LightningModule, Trainer
+from records import run_folder
 from torch.utils.data import DataLoader, Subset
 
 from pstl_lightning import cli
@@ -91,12 +91,12 @@ def connectivity(checkpoint: Path) -> float:
     return float(module.network.connectivity())  # type: ignore[operator]
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("runs/stochasticnet"))
     parser.add_argument("--figure", type=Path, help="default: figure1.png in the output folder")
     options, others = parser.parse_known_args()
-    folder = options.output
+    folder = run_folder(options.output, others)
     cli.main(
         [
             "compare",
@@ -130,8 +130,7 @@ def main() -> int:
         f"target {TARGET_CONNECTIVITY} within {TOLERANCE}: {'met' if sparse else 'MISSED'}"
     )
     print(f"Figure: {figure}")
-    return 0 if gained and sparse else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,7 +1,7 @@
 """Adapt a Hugging Face encoder to a CSV file with the columns `text` and `label`.
 
-    pip install '.[transformers]'
-    python examples/texts.py reviews.csv
+pip install '.[transformers]'
+python examples/texts.py reviews.csv
 """
 
 import sys

@@ -53,7 +53,7 @@ class History(EitherCheckpoint):
         for config in trainer.lr_scheduler_configs:
             due = config.monitor in last and last["step"] % config.frequency == 0
             if due and config.reduce_on_plateau and config.interval == "epoch":
-                pl_module.lr_scheduler_step(config.scheduler, last[str(config.monitor)])  # type: ignore[arg-type]
+                pl_module.lr_scheduler_step(config.scheduler, last[str(config.monitor)])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated = not trainer.sanity_checking

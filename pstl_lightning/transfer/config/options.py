@@ -24,7 +24,7 @@ def condense(error: Exception) -> str:
 @contextmanager
 def blame(option: str) -> Iterator[None]:
     """Report a value that a constructor refuses as bad input, under the name of its option."""
-    refusals = (ValueError, TypeError, ArgumentError, *MISCONFIGURED)
+    refusals: tuple[type[Exception], ...] = (ValueError, TypeError, ArgumentError, *MISCONFIGURED)
     try:
         yield
     except InputError:
