@@ -69,8 +69,9 @@ def _score(args: list[str]) -> None:
     parser = ArgumentParser(description=COMMANDS["score"])
     parser.add_argument("netlist", help="The design's netlist.")
     parser.add_argument("plc", help="Its placement.")
+    parser.add_argument("--halo", type=float | None, help="The least gap between hard macros, in microns.")
     files = _root_parser("score", parser).parse_args(args).score
 
     from pstl_lightning.placement import score_files
 
-    print(json.dumps(score_files(files.netlist, files.plc)))
+    print(json.dumps(score_files(files.netlist, files.plc, files.halo)))

@@ -1,6 +1,8 @@
 import os
 import signal
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 
@@ -38,3 +40,35 @@ def _ctrl_c_works():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """A server that stands in for every site, with an empty cache and data root.
+
+    It serves `files` by path, sends only half of those in `cut`, and lists what it was `asked`.
+    """
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            if (content := server.files.get(self.path)) is None:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content[: len(content) // 2] if self.path in server.cut else content)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.cut, server.asked = {}, set(), []
+        for name in ("PSTL_GITHUB_MIRROR", "PSTL_GEO_MIRROR"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+        for name in ("XDG_CACHE_HOME", "PSTL_DATA"):
+            monkeypatch.setenv(name, str(tmp_path / name))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

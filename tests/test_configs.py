@@ -87,7 +87,7 @@ def shrink(settings):
     if "search" not in settings:
         args += ["--search.samples=60", "--search.steps=2"]
     for section in settings.keys() & {"source", "data"}:
-        if settings[section]["class_path"] == "NetlistDataModule":
+        if settings[section]["class_path"].endswith("NetlistDataModule"):
             args += [f"--{section}.batch_size=2", f"--{section}.test_episodes=1"]
         else:
             args += [f"--{section}.train_size=30", f"--{section}.test_size=10"]

@@ -1,4 +1,5 @@
-# Learn to place ariane133, then place ibm01. Another target: --data.designs chips/ibm02
+# Learn to place ariane133, then place ibm01. Another target: --data.designs ibm02
+# Designs that are not under PSTL_DATA are downloaded.
 model:
   class_path: MacroPlacer
 source:

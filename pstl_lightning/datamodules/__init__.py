@@ -6,6 +6,7 @@ _HOMES = {
     "ArrayDataModule": "images.arrays",
     "CIFAR10DataModule": "images.public",
     "FontDigitsDataModule": "images.digits",
+    "GeneratedNetlistDataModule": "netlist",
     "HandwrittenDigitsDataModule": "images.digits",
     "HealthDataModule": "health",
     "ImageDataModule": "images.datamodule",

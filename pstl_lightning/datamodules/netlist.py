@@ -13,17 +13,25 @@ from pstl_lightning.datamodules.samplers import EvaluationSampler
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import data_root, find_data
 from pstl_lightning.placement import load_design
-from pstl_lightning.placement.design import Design
+from pstl_lightning.placement.design import Design, Keepouts
+from pstl_lightning.placement.generated import generate_design
+from pstl_lightning.placement.io.published import fetch_design, is_rebuilt, published
 from pstl_lightning.placement.placer import Placer
+from pstl_lightning.search.strategy import require_at_least
 from pstl_lightning.seeding import derive_seed, run_seed
 
 
 class NetlistDataModule(TransferDataModule):
     """One chip design or several. An epoch is one batch of episodes on each.
 
+    Example::
+
+        NetlistDataModule("ibm01", halo=0.5)
+
     Args:
         designs: A Circuit Training ``netlist.pb.txt``, a Bookshelf ``.aux`` file or a folder with one,
             or a list of such paths. They are also looked for under ``PSTL_DATA`` and its ``chips`` folder.
+            A published design that is in none of these places, such as ``ibm01``, is downloaded.
         plc: The ``.plc`` file with a single design's canvas and fixed nodes. The default is the
             ``initial.plc`` beside the netlist.
         canvas: Settings that replace the files' own: width, height, columns, rows, smoothing,
@@ -32,6 +40,8 @@ class NetlistDataModule(TransferDataModule):
         search_episodes: The episodes whose mean cost is a candidate's fitness.
         val_episodes: The episodes of each validation, with seeds that training never uses.
         test_episodes: The episodes of a test.
+        halo: The least gap between two hard macros, in microns. Default: the .plc file's, or none.
+        unfix_macros: Place the hard macros that the files fix, too.
     """
 
     batch_kind = "chip designs"
@@ -45,10 +55,12 @@ class NetlistDataModule(TransferDataModule):
         search_episodes: int = 1,
         val_episodes: int = 2,
         test_episodes: int = 8,
+        halo: float | None = None,
+        unfix_macros: bool = False,
     ) -> None:
         super().__init__()
         self.paths = [designs] if isinstance(designs, str | Path) else list(designs)
-        self.plc, self.canvas = plc, canvas
+        self.plc, self.canvas, self.halo, self.unfix_macros = plc, canvas, halo, unfix_macros
         self.batch_size, self.search_episodes = batch_size, search_episodes
         self.val_episodes, self.test_episodes = val_episodes, test_episodes
         for name in ("batch_size", "search_episodes", "val_episodes", "test_episodes"):
@@ -61,15 +73,20 @@ class NetlistDataModule(TransferDataModule):
         if plc and len(self.paths) > 1:
             raise InputError("plc serves one design. For several, save each one's beside it as initial.plc.")
         self.loaded: list[Design] = []
+        self.rebuilt: list[str] = []
+        """The designs that have a published one's name but not its files."""
+
+    def prepare_data(self) -> None:
+        for path in self.paths:
+            _find(path)
 
     def setup(self, stage: str) -> None:
         """Read the designs, and make sure that their macros fit."""
         if self.loaded:
             return
-        plc = find_data(self.plc, "plc") if self.plc else None
         designs: dict[str, Design] = {}
         for path in self.paths:
-            design = load_design(_find(path), plc, self.canvas)
+            design = self._read(path)
             Placer(design)
             if any(design.fingerprint == other.fingerprint for other in designs.values()):
                 raise InputError(f"designs: {path} is the same design as an earlier one. List it once.")
@@ -79,6 +96,13 @@ class NetlistDataModule(TransferDataModule):
                 name += f"_{len(designs) + 1}"
             designs[name.lower()] = replace(design, name=name)
         self.loaded, self._seed = list(designs.values()), run_seed()
+
+    def _read(self, path: str) -> Design:
+        found, plc = _find(path), find_data(self.plc, "plc") if self.plc else None
+        design = load_design(found, plc, self.canvas, self.halo, self.unfix_macros)
+        if is_rebuilt(design.name, found if found.is_dir() else found.parent):
+            self.rebuilt.append(design.name)
+        return design
 
     def fingerprint(self) -> str:
         return " ".join(design.fingerprint for design in self.loaded)
@@ -102,6 +126,32 @@ class NetlistDataModule(TransferDataModule):
             {"design": torch.tensor(index), "trials": trials} for index in range(len(self.loaded))
         ]
         return DataLoader(batches, batch_size=None, sampler=EvaluationSampler(len(batches)))
+
+
+class GeneratedNetlistDataModule(NetlistDataModule):
+    """A made-up design, which needs no files.
+
+    Example::
+
+        GeneratedNetlistDataModule(hard=50, soft=400)
+
+    Args:
+        hard: The number of hard macros.
+        soft: The number of soft macros.
+        design_seed: Decides their sizes and nets.
+    """
+
+    def __init__(self, hard: int = 24, soft: int = 160, design_seed: int = 0, **kwargs: Any) -> None:
+        super().__init__(designs="generated", plc=None, canvas=None, unfix_macros=False, **kwargs)
+        require_at_least(1, hard=hard)
+        require_at_least(0, soft=soft, design_seed=design_seed, halo=self.halo)
+        self._sizes = hard, soft, design_seed
+
+    def prepare_data(self) -> None:
+        """There is nothing to fetch."""
+
+    def _read(self, path: str) -> Design:
+        return replace(generate_design(*self._sizes), keepouts=Keepouts(float(self.halo or 0)))
 
 
 class _TrainingBatches(Dataset[dict[str, Tensor]]):
@@ -138,5 +188,12 @@ class _EpochSampler(EvaluationSampler):
 
 
 def _find(path: str) -> Path:
-    among_chips = data_root() / "chips" / path
-    return among_chips if among_chips.exists() and not Path(path).exists() else find_data(path, "designs")
+    places = (folder / Path(path).expanduser() for folder in (Path(), data_root(), data_root() / "chips"))
+    if found := next(filter(Path.exists, places), None):
+        return found
+    if (name := Path(path).as_posix().removeprefix("chips/")) in published():
+        return fetch_design(name)
+    raise InputError(
+        f"designs: {path} does not exist, here or under {data_root()}. Correct the path, or name a published "
+        f"design: {', '.join(published())}."
+    )

@@ -15,7 +15,13 @@ def kernel(function: Function) -> Function:
     The cache lies beside the source, or in the user's cache folder if the install is read-only. It notices
     edits to a kernel's own file only, so delete ``__pycache__`` after editing one that other files call.
     """
-    options = {"error_model": "numpy", "_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
+    options = {
+        "error_model": "numpy",
+        "nogil": True,
+        "_nrt": False,
+        "forceinline": True,
+        "no_cfunc_wrapper": True,
+    }
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # No folder is writable.

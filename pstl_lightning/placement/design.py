@@ -54,16 +54,37 @@ class Canvas(NamedTuple):
         return np.array([self.width / self.columns, self.height / self.rows])
 
 
+class Keepouts(NamedTuple):
+    """Where hard macros may not lie: within ``halo`` of each other, or on a blockage.
+
+    A blockage is left, bottom, right, top and its rate: the share of its area that counts as filled. At a
+    rate of 1 it bars soft macros too.
+    """
+
+    halo: float = 0.0
+    blockages: Floats = np.zeros((0, 5))
+
+    def filled(self, counts: tuple[int, int], pitch: Floats) -> Floats:
+        """Return the density that the blockages give each cell (row, column) of a grid."""
+        shares = []
+        for axis, count in enumerate(counts):
+            low, high = (
+                self.blockages[:, [side]] / pitch[axis] - np.arange(count) for side in (axis, axis + 2)
+            )
+            shares.append(high.clip(0, 1) - low.clip(0, 1))
+        return np.asarray(np.minimum((shares[1].T * self.blockages[:, 4]) @ shares[0], 1))
+
+
 def check_setting(name: str, value: float, where: str) -> float:
-    """Return one field of ``Canvas`` in its own type, or say what is wrong with it."""
-    if name not in Canvas._fields:
+    """Return one field of ``Canvas``, or the halo, in its own type, or say what is wrong with it."""
+    if name not in (*Canvas._fields, "halo"):
         raise InputError(f"{where}: {name!r} is no canvas setting. Choose from {', '.join(Canvas._fields)}.")
     if name in ("columns", "rows", "smoothing"):
         least = int(name != "smoothing")
         if not least <= value <= MAX_GRID or value != int(value):
             raise InputError(f"{where}: {name} must be a whole number, {least} to {MAX_GRID}, not {value:g}.")
         return int(value)
-    may_be_zero = "macro" in name
+    may_be_zero = "macro" in name or name == "halo"
     if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
         raise InputError(f"{where}: {name} must be {'0 or ' * may_be_zero}positive, not {value:g}.")
     return float(value)
@@ -109,6 +130,7 @@ class Netlist:
     number: Ints  # each node's index in a .plc file
     nets: Nets  # offsets in orientation N
     origin: tuple[float, float] = (0.0, 0.0)  # the canvas's corner in a Bookshelf file's own units
+    overhead: frozenset[int] = frozenset()  # Bookshelf's terminal_NI: ports that macros may lie under
 
     @cached_property
     def hard(self) -> Bools:
@@ -158,6 +180,7 @@ class Design:
     canvas: Canvas
     original: Netlist
     owner: Ints
+    keepouts: Keepouts = Keepouts()  # noqa: RUF009
 
     @cached_property
     def fingerprint(self) -> str:
@@ -171,7 +194,14 @@ class Design:
             *netlist.turned_nets,
         )
         data = b"".join(part.tobytes() for part in parts) + repr(tuple(self.canvas)).encode()
+        halo, blockages = self.keepouts
+        data += blockages.tobytes() + (repr(halo).encode() if halo else b"")
         return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+    @cached_property
+    def blocked(self) -> Floats:
+        """The density of each cell (row, column) before any macro is placed."""
+        return self.keepouts.filled((self.canvas.columns, self.canvas.rows), self.canvas.pitch)
 
     def blank(self) -> Floats:
         """Return positions with fixed nodes in place and all others at the centre of the canvas."""

@@ -103,5 +103,11 @@ class PlacementEnv(gymnasium.Env[Observation, np.int64]):
         self._allowed[:] = False
         if self._step < len(order):
             mark_allowed(
-                design.canvas, design.netlist.outline, self._position, order, self._step, self._allowed
+                design.canvas,
+                design.keepouts,
+                design.netlist.outline,
+                self._position,
+                order,
+                self._step,
+                self._allowed,
             )

@@ -3,26 +3,61 @@
 import numpy as np
 
 from pstl_lightning.placement.compiled import kernel
-from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints, Kind
+from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints, Keepouts, Kind
 
 # Edges that meet to within this share of the canvas touch; they do not overlap.
 TOUCHING = 1e-12
 
 
-def illegal_because(design: Design, position: Floats) -> str | None:
-    """Name a macro that is off the canvas, or two hard ones that overlap. A legal placement gives None."""
-    netlist, extent = design.netlist, design.canvas.extent
+def verdict(design: Design, position: Floats) -> dict[str, bool | str]:
+    """Return ``legal``, and if not a ``reason``, for a position of each node as read, before clustering."""
+    reason = _fault(design, position)
+    return {"legal": False, "reason": reason} if reason else {"legal": True}
+
+
+def _fault(design: Design, position: Floats) -> str | None:
+    """A soft macro has no fixed shape and a cell is placed only roughly, so just their centres count."""
+    netlist, extent, (halo, blockages) = design.original, design.canvas.extent, design.keepouts
     # Files from other tools round their positions, so touching macros get more room here than in the mask.
-    half = netlist.outline / 2 - 1e-9 * extent
-    outside = (netlist.kind != Kind.PORT) & (np.abs(position - extent / 2) + half > extent / 2).any(axis=1)
+    half = netlist.outline * netlist.hard[:, None] / 2 - 1e-9 * extent
+    placed, names = netlist.kind != Kind.PORT, netlist.names
+    outside = placed & (np.abs(position - extent / 2) + half > extent / 2).any(axis=1)
     if outside.any():
-        return f"{netlist.names[outside.argmax()]!r} is not wholly on the canvas"
+        return f"{names[outside.argmax()]!r} is not wholly on the canvas"
+    for box in blockages:
+        inside = ((position + half > box[:2]) & (position - half < box[2:4])).all(axis=1)
+        if (inside := inside & (placed if box[4] == 1 else netlist.hard)).any():
+            corners = "({:g}, {:g}) to ({:g}, {:g})".format(*box)
+            return f"{names[inside.argmax()]!r} lies on the blockage from {corners}"
     hard = np.flatnonzero(netlist.hard)
     for place, node in enumerate(hard):
         later = hard[place + 1 :]
-        if (hit := (np.abs(position[later] - position[node]) < half[later] + half[node]).all(axis=1)).any():
-            return f"{netlist.names[node]!r} overlaps {netlist.names[later[hit.argmax()]]!r}"
+        gaps = (np.abs(position[later] - position[node]) - half[later] - half[node]).max(axis=1)
+        if (gaps < halo).any():
+            how = "overlaps" if gaps.min() < 0 else f"is within the halo of {halo:g} around"
+            return f"{names[node]!r} {how} {names[later[gaps.argmin()]]!r}"
     return None
+
+
+def off_blockages(design: Design, position: Floats) -> Floats:
+    """Return ``position`` with each movable soft macro whose centre is barred at the nearest free point."""
+    netlist, (low, high) = design.netlist, design.bounds
+    boxes = design.keepouts.blockages[design.keepouts.blockages[:, 4] == 1, :4]
+
+    def barred(points: Floats) -> Bools:
+        return np.asarray(((points[:, None] > boxes[:, :2]) & (points[:, None] < boxes[:, 2:])).all(2).any(1))
+
+    position = position.copy()
+    for node in np.flatnonzero(barred(position) & ~netlist.hard & ~netlist.fixed):
+        # Clear of the edge, or the seam between two blockages would pass for free.
+        beside = (
+            boxes + np.outer([-1, 1], netlist.outline[node] / 2 + TOUCHING * design.canvas.extent).ravel()
+        )
+        stops = [np.append(beside[:, axis::2], position[node, axis]) for axis in range(2)]
+        points = np.stack(np.meshgrid(*stops), axis=-1).reshape(-1, 2).clip(low[node], high[node])
+        if len(points := points[~barred(points)]):
+            position[node] = points[np.abs(points - position[node]).sum(axis=1).argmin()]
+    return position
 
 
 @kernel
@@ -33,8 +68,23 @@ def _cells_between(low: float, high: float, pitch: float, count: int) -> tuple[i
 
 
 @kernel
+def _bar(canvas: Canvas, left: float, bottom: float, right: float, top: float, allowed: Bools) -> None:
+    c0, c1 = _cells_between(left, right, canvas.width / canvas.columns, canvas.columns)
+    r0, r1 = _cells_between(bottom, top, canvas.height / canvas.rows, canvas.rows)
+    for row in range(r0, r1):
+        for column in range(c0, c1):
+            allowed[row, column] = False
+
+
+@kernel
 def mark_allowed(
-    canvas: Canvas, outline: Floats, position: Floats, order: Ints, step: int, allowed: Bools
+    canvas: Canvas,
+    keepouts: Keepouts,
+    outline: Floats,
+    position: Floats,
+    order: Ints,
+    step: int,
+    allowed: Bools,
 ) -> None:
     """Mark the cells (row, column) on whose centre macro ``order[step]`` fits beside the earlier ones."""
     gw, gh = canvas.width / canvas.columns, canvas.height / canvas.rows
@@ -45,27 +95,43 @@ def mark_allowed(
     for row in range(canvas.rows):
         for column in range(canvas.columns):
             allowed[row, column] = (r0 <= row < r1) & (c0 <= column < c1)
+    boxes = keepouts.blockages
+    for box in range(len(boxes)):
+        left, right = boxes[box, 0] - half_width, boxes[box, 2] + half_width
+        _bar(canvas, left, boxes[box, 1] - half_height, right, boxes[box, 3] + half_height, allowed)
     for earlier in range(step):
         other = order[earlier]
-        dx, dy = outline[other, 0] / 2 + half_width, outline[other, 1] / 2 + half_height
-        c0, c1 = _cells_between(position[other, 0] - dx, position[other, 0] + dx, gw, canvas.columns)
-        r0, r1 = _cells_between(position[other, 1] - dy, position[other, 1] + dy, gh, canvas.rows)
-        for row in range(r0, r1):
-            for column in range(c0, c1):
-                allowed[row, column] = False
+        x, dx = position[other, 0], outline[other, 0] / 2 + half_width + keepouts.halo
+        y, dy = position[other, 1], outline[other, 1] / 2 + half_height + keepouts.halo
+        _bar(canvas, x - dx, y - dy, x + dx, y + dy, allowed)
 
 
 @kernel
-def collides(canvas: Canvas, outline: Floats, position: Floats, hard: Ints, node: int) -> bool:
-    """Say whether ``node`` is off the canvas or overlaps another of the ``hard`` macros."""
+def on_blockage(
+    keepouts: Keepouts, x: float, y: float, half_width: float, half_height: float, least_rate: float
+) -> bool:
+    boxes = keepouts.blockages
+    for box in range(len(boxes)):
+        across = boxes[box, 0] - half_width < x < boxes[box, 2] + half_width
+        up = boxes[box, 1] - half_height < y < boxes[box, 3] + half_height
+        if across and up and boxes[box, 4] >= least_rate:
+            return True
+    return False
+
+
+@kernel
+def collides(
+    canvas: Canvas, keepouts: Keepouts, outline: Floats, position: Floats, hard: Ints, node: int
+) -> bool:
+    """Say whether ``node`` is off the canvas, on a blockage or too near another of the ``hard`` macros."""
     x, half_width = position[node, 0], outline[node, 0] / 2 - TOUCHING * canvas.width
     y, half_height = position[node, 1], outline[node, 1] / 2 - TOUCHING * canvas.height
     if not (half_width <= x <= canvas.width - half_width and half_height <= y <= canvas.height - half_height):
         return True
     for index in range(len(hard)):
         other = hard[index]
-        beside = abs(position[other, 0] - x) >= outline[other, 0] / 2 + half_width
-        above = abs(position[other, 1] - y) >= outline[other, 1] / 2 + half_height
+        beside = abs(position[other, 0] - x) >= outline[other, 0] / 2 + half_width + keepouts.halo
+        above = abs(position[other, 1] - y) >= outline[other, 1] / 2 + half_height + keepouts.halo
         if not (beside | above) and other != node:
             return True
-    return False
+    return on_blockage(keepouts, x, y, half_width, half_height, 0.0)

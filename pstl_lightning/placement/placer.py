@@ -7,6 +7,7 @@ import numpy as np
 from pstl_lightning.errors import InputError
 from pstl_lightning.placement.cost.proxy import Cost, proxy_cost
 from pstl_lightning.placement.design import Design, Floats, Kind
+from pstl_lightning.placement.legality import off_blockages
 from pstl_lightning.placement.placers.electrostatic import Electrostatic, Forces
 from pstl_lightning.placement.placers.force_directed import force_directed
 from pstl_lightning.placement.rollout import GridPlacer
@@ -71,6 +72,7 @@ class Placer:
             position = self.electrostatic.settle(position, forces)
         else:
             position = force_directed(self.design, position)
+        position = off_blockages(self.design, position)
         cost = proxy_cost(self.design, position)
         return EpisodeResult(position, cost, min(cost.proxy, self.ceiling))
 
@@ -78,7 +80,8 @@ class Placer:
         design, grid = self.design, self.grid
         netlist, canvas = design.netlist, design.canvas
         if grid.standing == len(grid.order):
-            raise InputError(f"{design.name} has no movable hard macro. Unfix one, or choose another design.")
+            remedy = "Set unfix_macros: true to place its fixed ones" if grid.standing else "Choose another"
+            raise InputError(f"{design.name} has no movable hard macro. {remedy}.")
         size = f"{canvas.width:g} x {canvas.height:g}"
         large = (netlist.outline > canvas.extent).any(axis=1) & ~netlist.fixed & (netlist.kind != Kind.PORT)
         if large.any():
@@ -90,8 +93,11 @@ class Placer:
         left = grid.place(design.blank(), np.zeros((len(netlist.names), 3)))[1]
         if len(left):
             share = netlist.area[netlist.hard].sum() / canvas.extent.prod()
+            remedies = ["Enlarge the canvas", *["give it more columns and rows"] * int(share <= 1)]
+            remedies += ["lower the halo"] * bool(design.keepouts.halo)
+            remedies += ["remove blockages"] * bool(len(design.keepouts.blockages))
             raise InputError(
                 f"{design.name}: {netlist.names[left[0]]!r} cannot fit on any cell of the {canvas.columns} x "
-                f"{canvas.rows} grid. The hard macros take {share:.0%} of the canvas of {size}. Enlarge the "
-                f"canvas{', or give it more columns and rows' if share <= 1 else ''}."
+                f"{canvas.rows} grid. The hard macros take {share:.0%} of the canvas of {size}. "
+                f"{', or '.join(remedies)}."
             )

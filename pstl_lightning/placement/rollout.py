@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pstl_lightning.placement.compiled import kernel
-from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints
+from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints, Keepouts
 from pstl_lightning.placement.legality import collides, mark_allowed
 
 # In grid cells: the squared distance to where the guide has the macro, the mean length of its wires, how
@@ -22,6 +22,7 @@ EXCHANGE_PASSES = 6
 class _Macros(NamedTuple):
     """Node ``k`` has the links ``start[k]:start[k + 1]``, whose weights sum to 1."""
 
+    keepouts: Keepouts
     outline: Floats
     start: Ints
     other: Ints
@@ -46,7 +47,7 @@ class GridPlacer:
         start = np.searchsorted(node[by_node], np.arange(count + 1))
         offset = np.vstack([links.offset, -links.offset])
         wires = start, other[by_node], offset[by_node], weight[by_node]
-        self._macros = _Macros(netlist.outline, *wires)
+        self._macros = _Macros(design.keepouts, netlist.outline, *wires)
 
     def place(self, guide: Floats, weights: Floats) -> tuple[Floats, Ints]:
         """Return ``guide`` with its hard macros on the grid, and the macros for which no cell was left.
@@ -119,7 +120,7 @@ def _place(
     for step in range(len(order)):
         node = order[step]
         if step >= standing:
-            mark_allowed(canvas, outline, position, order, step, allowed)
+            mark_allowed(canvas, macros.keepouts, outline, position, order, step, allowed)
             for axis in range(2):
                 _axis_costs(macros, weights, position, node, axis, gh if axis else gw, (gw + gh) / 2, along)
             least = np.inf
@@ -163,10 +164,10 @@ def _exchange(
                     )
                 if gain > 0:
                     trade(position, first, second)
-                    if collides(canvas, macros.outline, position, order, first) or collides(
-                        canvas, macros.outline, position, order, second
-                    ):
-                        trade(position, first, second)
+                    for node in (first, second):
+                        if collides(canvas, macros.keepouts, macros.outline, position, order, node):
+                            trade(position, first, second)
+                            break
 
 
 @kernel

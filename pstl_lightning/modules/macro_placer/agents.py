@@ -13,6 +13,7 @@ from pstl_lightning.placement.design import MAX_GRID, Floats
 from pstl_lightning.placement.environment import PlacementEnv
 from pstl_lightning.placement.observations import TRAITS, describe
 from pstl_lightning.placement.placer import CONTROLS, FORCE_CONTROLS, EpisodeResult, Placer
+from pstl_lightning.placement.threads import in_threads
 
 # The spread of the exploring noise on every control, and the share in it of each of TRAITS.
 SPREAD = 0.2
@@ -70,8 +71,8 @@ class MapAgent(Agent):
     def play(self, policy: nn.Module, seeds: Sequence[int], explore: bool) -> list[Episode]:
         with torch.no_grad():
             means = policy(*_tensors(policy, *self._graph))[0].float().cpu().numpy().astype(np.float64)
-        episodes = []
-        for seed in seeds:
+
+        def play_one(seed: int) -> Episode:
             controls = means
             if explore:
                 draws = np.random.default_rng([seed // 2, 1]).normal(
@@ -79,8 +80,9 @@ class MapAgent(Agent):
                 )
                 controls = means + (-1) ** (seed % 2) * self._basis @ draws * SPREAD
             outcome = self.placer.rollout(self.guide, controls, seed // 2 if explore else seed)
-            episodes.append(Episode(seed, outcome, [controls[self._macros]] if explore else []))
-        return episodes
+            return Episode(seed, outcome, [controls[self._macros]] if explore else [])
+
+        return list(in_threads(play_one, seeds, torch.get_num_threads()))
 
     def rate(self, policy: nn.Module, steps: Sequence[Any]) -> Rating:
         means, value = policy(*_tensors(policy, *self._graph))

@@ -12,6 +12,7 @@ from pstl_lightning.messages import tracked
 from pstl_lightning.modules.macro_placer.agents import Agent, Episode
 from pstl_lightning.placement.episode_log import EpisodeLog
 from pstl_lightning.placement.placer import CONTROLS, Placer
+from pstl_lightning.placement.threads import in_threads
 from pstl_lightning.seeding import derive_seed
 
 _ROW = 16  # episodes per row of the curve, outside training
@@ -32,10 +33,12 @@ class EpisodeBudget:
         if self.log.start_up is None:
             placer, prior = self.placer, np.zeros((len(self.placer.design.netlist.names), len(CONTROLS)))
             seeds = [derive_seed(self._seed, "start-up", index) for index in range(self._start_ups)]
-            played = [
-                (own, placer.rollout(placer.electrostatic.start_up(own), prior, own))
-                for own in tracked(seeds, "Screening start-ups")
-            ]
+            screening = in_threads(
+                lambda own: (own, placer.rollout(placer.electrostatic.start_up(own), prior, own)),
+                seeds,
+                torch.get_num_threads(),
+            )
+            played = list(tracked(screening, "Screening start-ups", len(seeds)))
             self.log.add(played)
             self.log.start_up = min(played, key=lambda entry: entry[1].score)[0] if played else self._seed
         return self._agent(self.placer, self.placer.electrostatic.start_up(self.log.start_up))

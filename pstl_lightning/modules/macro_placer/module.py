@@ -229,7 +229,7 @@ class MacroPlacer(TransferModule):
         for budget, position in zip(self.budgets, placements, strict=True):
             design = budget.placer.design
             designs[design.name] = write_placement(folder, design, position, budget.log)
-        return {**summarise(designs, self.episodes), "seconds": seconds}
+        return {**summarise(designs, self.episodes, self._data.rebuilt), "seconds": seconds}
 
 
 def _from_all_ranks(items: list[Any]) -> list[Any]:

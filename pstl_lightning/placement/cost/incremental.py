@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pstl_lightning.placement.compiled import kernel
 from pstl_lightning.placement.cost.maps import DENSITY, Scratch, add_macro, add_net, empty_into, smooth_wires
 from pstl_lightning.placement.cost.proxy import locate_pin, net_length
-from pstl_lightning.placement.design import Bools, Canvas, Floats, Ints, Nets
-from pstl_lightning.placement.legality import collides
+from pstl_lightning.placement.design import Bools, Canvas, Floats, Ints, Keepouts, Nets
+from pstl_lightning.placement.legality import collides, on_blockage
 from pstl_lightning.placement.rollout import trade
 
 
@@ -18,6 +18,7 @@ class Circuit(NamedTuple):
     """What no move changes. Node ``k`` has the pins ``pins[start[k]:start[k + 1]]``."""
 
     canvas: Canvas
+    keepouts: Keepouts
     nets: Nets
     price: Floats  # of a micron of each net
     net_of_pin: Ints
@@ -100,7 +101,10 @@ def _displace(circuit: Circuit, state: State, nodes: Ints, shift: Floats) -> boo
             position[node, axis] = min(max(moved, circuit.low[node, axis]), circuit.high[node, axis])
     for index in range(len(nodes)):
         node = nodes[index]
-        if circuit.is_hard[node] and collides(circuit.canvas, circuit.outline, position, circuit.hard, node):
+        if circuit.is_hard[node]:
+            if collides(circuit.canvas, circuit.keepouts, circuit.outline, position, circuit.hard, node):
+                return False
+        elif on_blockage(circuit.keepouts, position[node, 0], position[node, 1], 0.0, 0.0, 1.0):
             return False
     return True
 

@@ -56,7 +56,9 @@ def survey(design: Design, position: Floats) -> Survey:
         raise ValueError(f"{design.name} needs a finite x and y for each of its {len(netlist.names)} nodes.")
     position = np.ascontiguousarray(position, dtype=np.float64)
     _survey(scratch, design.canvas, nets, netlist.outline, netlist.hard, position, cells, lengths)
-    return Survey(design.canvas, scratch.maps, cells, lengths)
+    found = Survey(design.canvas, scratch.maps, cells, lengths)
+    found.density[:] += design.blocked
+    return found
 
 
 def proxy_cost(design: Design, position: Floats) -> Cost:

@@ -31,8 +31,9 @@ def read_bookshelf(aux: Path) -> tuple[Netlist, dict[str, float]]:
     """Return the netlist that an ``.aux`` file names, and the size of its canvas."""
     files = _named_files(aux)
     origin, extent, row_height = _read_rows(files[".scl"])
-    index, size, terminal = _read_nodes(files[".nodes"])
-    tall = size[:, 1] > row_height
+    index, size, terminal, overhead = _read_nodes(files[".nodes"])
+    rows_high = (size[:, 1] / row_height).round(6)
+    tall = (rows_high > 1) & (terminal | (rows_high != 2))
     netlist = Netlist(
         names=tuple(index),
         kind=np.where(tall, Kind.HARD, np.where(terminal, Kind.PORT, Kind.CELL)).astype(np.int64),
@@ -41,8 +42,9 @@ def read_bookshelf(aux: Path) -> tuple[Netlist, dict[str, float]]:
         orientation=np.zeros(len(index), dtype=np.int64),
         fixed=terminal,
         number=np.arange(len(index)),
-        nets=_read_nets(files[".nets"], index, files.get(".wts")),
+        nets=_read_nets(files[".nets"], index, size, files.get(".wts")),
         origin=(float(origin[0]), float(origin[1])),
+        overhead=overhead,
     )
     netlist = read_pl(files[".pl"], netlist)
     # A pad outside the rows blocks nothing, however tall it is.
@@ -57,7 +59,7 @@ def read_pl(path: Path, netlist: Netlist) -> Netlist:
     """Return ``netlist`` as a ``.pl`` file places it."""
     index = {name: node for node, name in enumerate(netlist.names)}
     corner, orientation = np.full(netlist.size.shape, np.nan), netlist.orientation.copy()
-    fixed = netlist.fixed.copy()
+    fixed, overhead, kind = netlist.fixed.copy(), set(netlist.overhead), netlist.kind.copy()
     for where, words in _rows(path):
         marks = [word.upper() for word in words[3:]]
         if len(words) < 3 or not {*marks} <= {*ORIENTATIONS, "/FIXED", "/FIXED_NI"}:
@@ -69,7 +71,10 @@ def read_pl(path: Path, netlist: Netlist) -> Netlist:
                 orientation[node] = ORIENTATIONS.index(mark)
             else:
                 fixed[node] = True
-    turned = replace(netlist, orientation=orientation, fixed=fixed)
+        if "/FIXED_NI" in marks:
+            overhead.add(node)
+    kind[list(overhead)] = Kind.PORT
+    turned = replace(netlist, kind=kind, orientation=orientation, fixed=fixed, overhead=frozenset(overhead))
     if (missing := np.isnan(corner[:, 0]) & fixed).any():
         name = netlist.names[missing.argmax()]
         raise InputError(f"{path} has no line for the terminal {name!r}. Copy it again if it is truncated.")
@@ -83,7 +88,8 @@ def write_pl(path: Path, design: Design, position: Floats) -> None:
     lines = ["UCLA pl 1.0", ""]
     for node, (x, y) in enumerate(corners.tolist()):
         name, turn = re.sub(r"\s", "_", netlist.names[node]), ORIENTATIONS[netlist.orientation[node]]
-        lines.append(f"{name} {x:.15g} {y:.15g} : {turn}{' /FIXED' * bool(netlist.fixed[node])}")
+        mark = " /FIXED_NI" if node in netlist.overhead else " /FIXED" * bool(netlist.fixed[node])
+        lines.append(f"{name} {x:.15g} {y:.15g} : {turn}{mark}")
     with atomic_write(path) as partial:
         partial.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
@@ -102,9 +108,9 @@ def _named_files(aux: Path) -> dict[str, Path]:
     return files
 
 
-def _read_nodes(path: Path) -> tuple[dict[str, int], Floats, Bools]:
+def _read_nodes(path: Path) -> tuple[dict[str, int], Floats, Bools, frozenset[int]]:
     index: dict[str, int] = {}
-    sizes, terminal, declared = [], [], {}
+    sizes, terminal, overhead, declared = [], [], [], {}
     for where, words in _rows(path):
         if words[0].lower() in ("numnodes", "numterminals") and len(words) == 2:
             declared[words[0].lower()] = number(words[1], where)
@@ -118,14 +124,16 @@ def _read_nodes(path: Path) -> tuple[dict[str, int], Floats, Bools]:
         if min(sizes[-1]) < 0:
             raise InputError(f"{where}: the size of {words[0]!r} cannot be negative.")
         terminal.append(len(words) == 4)
+        if words[-1].lower() == "terminal_ni":
+            overhead.append(index[words[0]])
     _check_count(path, declared, "NumNodes", len(index))
     _check_count(path, declared, "NumTerminals", sum(terminal))
     if not index:
         raise InputError(f"{path} lists no nodes. Copy it again.")
-    return index, np.array(sizes), np.array(terminal)
+    return index, np.array(sizes), np.array(terminal), frozenset(overhead)
 
 
-def _read_nets(path: Path, index: dict[str, int], weights: Path | None) -> Nets:
+def _read_nets(path: Path, index: dict[str, int], size: Floats, weights: Path | None) -> Nets:
     nets: list[list[tuple[int, Pin]]] = []
     heads, declared = [], {}
     for where, words in _rows(path):
@@ -138,8 +146,9 @@ def _read_nets(path: Path, index: dict[str, int], weights: Path | None) -> Nets:
         elif nets and len(words) in (1, 2, 4):
             # The driver is the first output, else the first bidirectional pin, else the first pin.
             rank = {"O": 0, "B": 1}.get("".join(words[1:2]).upper(), 2)
-            x, y = (number(word, where) / UNITS_PER_MICRON for word in words[2:] or ("0", "0"))
-            nets[-1].append((rank, (_lookup(index, words[0], where), x, y)))
+            node = _lookup(index, words[0], where)
+            x, y = (_offset(word, size[node, axis], where) for axis, word in enumerate(words[2:] or "00"))
+            nets[-1].append((rank, (node, x, y)))
         else:
             raise _malformed(where, "NetDegree : k' or 'node I|O|B : dx dy")
     for (where, degree, _), net in zip(heads, nets, strict=True):
@@ -156,6 +165,12 @@ def _read_nets(path: Path, index: dict[str, int], weights: Path | None) -> Nets:
     kept = [(net, name) for net, (*_, name) in zip(nets, heads, strict=True) if len(net) > 1]
     pins = [[pin for _, pin in sorted(net, key=lambda entry: entry[0])] for net, _ in kept]
     return pack_nets(pins, (given.get(name, 1.0) for _, name in kept))
+
+
+def _offset(word: str, side: float, where: str) -> float:
+    """Older files give it in percent of the node's side, as ``%50``."""
+    length = number(word[1:], where) * side / 100 if word[0] == "%" else number(word, where)
+    return length / UNITS_PER_MICRON
 
 
 def _read_weights(path: Path) -> dict[str, float]:
@@ -186,7 +201,7 @@ def _read_rows(path: Path) -> tuple[Floats, Floats, float]:
     if not boxes:
         raise InputError(f"{path} has no rows, so the canvas is unknown. Add 'CoreRow ... End' blocks.")
     low, high = np.hsplit(np.array(boxes), 2)
-    return low.min(axis=0), high.max(axis=0) - low.min(axis=0), float((high - low)[:, 1].max()) * (1 + 1e-9)
+    return low.min(axis=0), high.max(axis=0) - low.min(axis=0), float((high - low)[:, 1].max())
 
 
 def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.placement.design import ORIENTATIONS, Kind, Netlist, Pin, pack_nets
+from pstl_lightning.placement.io.comments import Floorplan, read_comments
 from pstl_lightning.placement.io.text import number, read_text
 
 _STRING = r"""(?:"(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+')"""
@@ -23,6 +24,7 @@ _ITEM = re.compile(
     rf"{_GAP}(?:attr{_OPEN}(?:{_KEY}{_VALUE}|{_VALUE}{_KEY})\}}"
     rf"|(name|input|op|device)\s*+:\s*+({_STRING})|(node)\s*+:?{_GAP}\{{|(\}})|(\S[^\n]*+)|\Z)"
 )
+_HEAD = re.compile(_GAP)
 _KINDS = {"MACRO": Kind.HARD, "PORT": Kind.PORT, "STDCELL": Kind.CELL}
 
 
@@ -53,8 +55,9 @@ class _Node:
         return value
 
 
-def read_graphdef(path: Path) -> Netlist:
-    nodes = [node for node in _parse(path) if node.name != "__metadata__"]
+def read_graphdef(path: Path) -> tuple[Netlist, Floorplan]:
+    text = read_text(path)
+    nodes = [node for node in _parse(path, text) if node.name != "__metadata__"]
     numbers = [index for index, node in enumerate(nodes) if node.type != "MACRO_PIN"]
     owners = [nodes[index] for index in numbers]
     if not owners:
@@ -68,7 +71,7 @@ def read_graphdef(path: Path) -> Netlist:
                 f"{node.where} drives the unknown pin {unknown[0]!r}. Correct the name, or copy the file "
                 "again if it is truncated."
             )
-    return Netlist(
+    netlist = Netlist(
         names=tuple(node.name for node in owners),
         kind=kind,
         size=np.array([_size(node) for node in owners]),
@@ -81,10 +84,11 @@ def read_graphdef(path: Path) -> Netlist:
             (node.value("weight", 1.0, least=0) for node in drivers),
         ),
     )
+    # As in Circuit Training, only the comments above the first node count.
+    return netlist, read_comments(path, _HEAD.match(text)[0])  # type: ignore[index]
 
 
-def _parse(path: Path) -> list[_Node]:
-    text = read_text(path)
+def _parse(path: Path, text: str) -> list[_Node]:
     nodes: list[_Node] = []
     node, line, counted = None, 1, 0
     for match in _ITEM.finditer(text):

@@ -1,6 +1,7 @@
 """From a user's files to a design, and to its score."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,51 +9,75 @@ import numpy as np
 from pstl_lightning.errors import InputError
 from pstl_lightning.placement.clustering import cluster
 from pstl_lightning.placement.cost.proxy import proxy_cost
-from pstl_lightning.placement.design import Bools, Design, Netlist, check_setting, make_canvas
+from pstl_lightning.placement.design import Bools, Design, Keepouts, Netlist, check_setting, make_canvas
 from pstl_lightning.placement.io.bookshelf import read_bookshelf, read_pl
+from pstl_lightning.placement.io.comments import Floorplan
 from pstl_lightning.placement.io.graphdef import read_graphdef
 from pstl_lightning.placement.io.plc import read_plc
-from pstl_lightning.placement.legality import illegal_because
+from pstl_lightning.placement.legality import verdict
 
 _NETLISTS = (".pb.txt", ".pbtxt", ".aux")
 
 
-def load_design(path: Path, plc: Path | None = None, canvas: Mapping[str, float] | None = None) -> Design:
+def load_design(
+    path: Path,
+    plc: Path | None = None,
+    canvas: Mapping[str, float] | None = None,
+    halo: float | None = None,
+    unfix_macros: bool = False,
+) -> Design:
     """Read a design, and cluster its standard cells if it has any.
+
+    Example::
+
+        design = load_design(Path("chips/ibm01"), halo=2.0)
 
     Args:
         path: A Circuit Training netlist, a Bookshelf ``.aux`` file, or a folder that holds one of them.
-        plc: A ``.plc`` or ``.pl`` placement. A Circuit Training netlist needs a ``.plc`` for its canvas; by
-            default that is the ``initial.plc``, or the only ``.plc``, beside it.
+        plc: A ``.plc`` or ``.pl`` placement. For a Circuit Training netlist the default is the
+            ``initial.plc``, or the only ``.plc``, beside it.
         canvas: Fields of ``Canvas`` that replace what the files say.
+        halo: The least gap between hard macros, in place of the files'.
+        unfix_macros: Whether fixed hard macros become movable.
     """
-    path = _netlist_file(path)
-    settings: dict[str, float] = {}
+    path, given = _netlist_file(path), dict(canvas or {}) | ({} if halo is None else {"halo": halo})
+    chosen = Floorplan({name: check_setting(name, value, "canvas") for name, value in given.items()})
     if _is(path, ".aux"):
         netlist, settings = read_bookshelf(path)
+        floorplan = Floorplan(settings)
     else:
-        netlist = read_graphdef(path)
-        plc = plc or _plc_beside(path, needed=not {"width", "height"} <= set(canvas or ()))
+        netlist, floorplan = read_graphdef(path)
+        if plc is None or _is(plc, ".pl"):
+            has_size = {"width", "height"} <= (floorplan | chosen).settings.keys()
+            if (beside := _plc_beside(path, needed=not has_size)) and plc:
+                floorplan |= read_plc(beside, netlist)[1]
+            plc = plc or beside
     if plc and _is(plc, ".pl"):
         netlist = read_pl(plc, netlist)
-        if not settings and (beside := _plc_beside(path, needed=False)):
-            settings = read_plc(beside, netlist)[1]
     elif plc:
         netlist, header = read_plc(plc, netlist)
-        settings |= header
-    settings |= {name: check_setting(name, value, "canvas") for name, value in (canvas or {}).items()}
-    area = make_canvas(settings, netlist, str(plc or path))
+        floorplan |= header
+    if unfix_macros:
+        netlist = replace(netlist, fixed=netlist.fixed & ~netlist.hard)
+    floorplan |= chosen
+    area = make_canvas(floorplan.settings, netlist, str(plc or path))
+    keepouts = Keepouts(floorplan.settings.get("halo", 0.0), np.array(floorplan.blockages).reshape(-1, 5))
     _check_placed(netlist, netlist.fixed, plc or path)
     clustered, owner = cluster(netlist)
-    return Design(_name(path), clustered, area, netlist, owner)
+    return Design(_name(path), clustered, area, netlist, owner, keepouts)
 
 
-def score_files(netlist: Path, plc: Path) -> dict[str, float | bool]:
-    """Return a placement's ``wirelength``, ``density``, ``congestion`` and ``proxy`` costs, and ``legal``."""
-    design = load_design(Path(netlist), Path(plc))
+def score_files(netlist: Path, plc: Path, halo: float | None = None) -> dict[str, float | bool | str]:
+    """Return a placement's ``wirelength``, ``density``, ``congestion`` and ``proxy`` costs, and ``legal``.
+
+    An illegal one also gets a ``reason``. Example: ``score_files("netlist.pb.txt", "best.plc")["proxy"]``.
+    """
+    design = load_design(Path(netlist), Path(plc), halo=halo)
     _check_placed(design.original, np.ones_like(design.original.fixed), plc)
-    position = design.netlist.position
-    return {**proxy_cost(design, position)._asdict(), "legal": illegal_because(design, position) is None}
+    return {
+        **proxy_cost(design, design.netlist.position)._asdict(),
+        **verdict(design, design.original.position),
+    }
 
 
 def _check_placed(netlist: Netlist, needed: Bools, source: Path) -> None:

@@ -12,7 +12,7 @@ from pstl_lightning.placement.episode_log import CURVE, EpisodeLog
 from pstl_lightning.placement.io.bookshelf import write_pl
 from pstl_lightning.placement.io.pictures import draw_curves, draw_placement
 from pstl_lightning.placement.io.plc import write_plc
-from pstl_lightning.placement.legality import illegal_because
+from pstl_lightning.placement.legality import verdict
 from pstl_lightning.placement.placers.annealing import polish
 
 
@@ -26,26 +26,28 @@ def polished_best(design: Design, log: EpisodeLog, sweeps: int, seed: int) -> Fl
 
 
 def write_placement(folder: Path, design: Design, position: Floats, log: EpisodeLog) -> dict[str, Any]:
-    """Write ``<design>.plc``, ``.pl``, ``.png`` and the curves. Return the costs, and any ``notes``."""
+    """Write ``<design>.plc``, ``.pl``, ``.png`` and the curves. Return the costs and the verdict."""
     write_plc(folder / f"{design.name}.plc", design, position)
     write_pl(folder / f"{design.name}.pl", design, position)
     draw_placement(folder / f"{design.name}.png", design, position)
     curve = dict(zip(CURVE, zip(*log.curve, strict=True), strict=True))
     write_csv(folder / f"{design.name}_episodes.csv", curve)
     draw_curves(folder / f"{design.name}_episodes.png", f"{design.name}, before polish", {"": curve})
-    fault = illegal_because(design, position)
     return {
         **proxy_cost(design, position)._asdict(),
         "before_polish": log.least,
         "episodes": len(log.played),
-        "legal": fault is None,
-        "notes": [f"{design.name} is not legal, because of its fixed macros: {fault}."] if fault else [],
+        **verdict(design, position[design.owner]),
     }
 
 
-def summarise(designs: dict[str, dict[str, Any]], budget: int) -> dict[str, Any]:
+def summarise(designs: dict[str, dict[str, Any]], budget: int, rebuilt: list[str]) -> dict[str, Any]:
     """Return a run's entries for ``results.json``, from what ``write_placement`` gave for each design."""
-    notes = [note for found in designs.values() for note in found.pop("notes")]
+    notes = [f"{name} is not legal: {it['reason']}." for name, it in designs.items() if not it["legal"]]
+    notes += [
+        f"{name} is rebuilt: its files are not the published ones, so published costs compare only roughly."
+        for name in rebuilt
+    ]
     proxy, before_polish, episodes = (
         fmean(found[name] for found in designs.values()) for name in ("proxy", "before_polish", "episodes")
     )

@@ -30,8 +30,11 @@ def draw_placement(path: Path, design: Design, position: Floats) -> None:
     for label, (members, face, edge) in styles.items():
         if members.any():
             layout.add_collection(PolyCollection(list(boxes[members]), fc=face, ec=edge, lw=0.5, label=label))
+    if len(blocked := design.keepouts.blockages):
+        corners = list(blocked[:, [[0, 1], [2, 1], [2, 3], [0, 3]]])
+        layout.add_collection(PolyCollection(corners, fc="none", ec="#b91c1c", hatch="///", label="blockage"))
     layout.plot(*position[netlist.kind == Kind.PORT].T, "k.", ms=2, clip_on=False, label="port")
-    figure.legend(loc="outside lower left", ncols=4, frameon=False)
+    figure.legend(loc="outside lower left", ncols=5, frameon=False)
     extent = (0, canvas.width, 0, canvas.height)
     image = heat.imshow(found.congestion.max(axis=0), origin="lower", extent=extent, cmap="magma_r", vmin=0)
     figure.colorbar(image, cax=heat.inset_axes((1.03, 0, 0.04, 1)), label="routing demand / capacity")

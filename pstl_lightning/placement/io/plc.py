@@ -1,6 +1,5 @@
 """Read and write Circuit Training's ``.plc`` files: a placement, with the canvas in its comments."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,21 +7,13 @@ import numpy as np
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import atomic_write
-from pstl_lightning.placement.design import ORIENTATIONS, Design, Floats, Kind, Netlist, check_setting
+from pstl_lightning.placement.design import ORIENTATIONS, Design, Floats, Kind, Netlist
+from pstl_lightning.placement.io.comments import Floorplan, read_comments, write_comments
 from pstl_lightning.placement.io.text import number, read_text, rows
 
-# The labels on each header line, and the field of Canvas that follows each.
-_HEADER = (
-    {"Columns": "columns", "Rows": "rows"},
-    {"Width": "width", "Height": "height"},
-    {"Routes per micron, hor": "horizontal_routes", "ver": "vertical_routes"},
-    {"Routes used by macros, hor": "horizontal_macro_routes", "ver": "vertical_macro_routes"},
-    {"Smoothing factor": "smoothing"},
-)
 
-
-def read_plc(path: Path, netlist: Netlist) -> tuple[Netlist, dict[str, float]]:
-    """Return ``netlist`` as the file places it, and the canvas settings that the file gives.
+def read_plc(path: Path, netlist: Netlist) -> tuple[Netlist, Floorplan]:
+    """Return ``netlist`` as the file places it, and the floorplan in its comments.
 
     A file lists every node, or none if it only describes the canvas.
     """
@@ -57,29 +48,15 @@ def read_plc(path: Path, netlist: Netlist) -> tuple[Netlist, dict[str, float]]:
             f"{path} has no line for {netlist.names[node]!r} (index {netlist.number[node]}). "
             "The file is truncated, or belongs to another design."
         )
-    return replace(netlist, position=position, orientation=orientation, fixed=fixed), _settings(path, text)
-
-
-def _settings(path: Path, text: str) -> dict[str, float]:
-    settings = {}
-    for line, content in enumerate(text.split("\n"), start=1):
-        if not content.lstrip().startswith("#"):
-            continue
-        where, comment = f"{path}, line {line}", " ".join(content.lstrip("# \t").split())
-        for labels in _HEADER:
-            own_line = any(re.match(rf"{label} ?:", comment, re.I) for label in labels if label != "ver")
-            for label, name in labels.items():
-                if own_line and (found := re.search(rf"\b{label} ?: ?(\S*)", comment, re.I)):
-                    settings[name] = check_setting(name, number(found[1].rstrip(","), where), where)
-    return settings
+    return replace(netlist, position=position, orientation=orientation, fixed=fixed), read_comments(
+        path, text
+    )
 
 
 def write_plc(path: Path, design: Design, position: Floats) -> None:
     """Write a placement with all its digits. Standard cells lie at the centre of their soft macro."""
-    netlist, settings = design.original, design.canvas._asdict()
-    lines = ["# Placement file for Circuit Training"]
-    for labels in _HEADER:
-        lines.append("# " + "  ".join(f"{label} : {settings[name]}" for label, name in labels.items()))
+    netlist = design.original
+    lines = ["# Placement file for Circuit Training", *write_comments(design)]
     lines.append("# node_index x y orientation fixed")
     for node, (x, y) in enumerate(position[design.owner].tolist()):
         turn = "-" if netlist.kind[node] == Kind.PORT else ORIENTATIONS[netlist.orientation[node]]

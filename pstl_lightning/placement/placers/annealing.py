@@ -65,7 +65,8 @@ def _circuit(design: Design) -> Circuit:
     start = np.searchsorted(nets.node[pins], np.arange(len(netlist.names) + 1))
     price = nets.weight * wirelength_scale(design)
     macros = netlist.outline, netlist.hard, np.flatnonzero(netlist.hard)
-    return Circuit(design.canvas, nets, price, nets.net_of_pin, start, pins, *macros, *design.bounds)
+    wires = nets, price, nets.net_of_pin, start, pins
+    return Circuit(design.canvas, design.keepouts, *wires, *macros, *design.bounds)
 
 
 def _hinge(found: Survey, rounding: float) -> Hinge:

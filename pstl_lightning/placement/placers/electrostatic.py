@@ -51,8 +51,10 @@ class Electrostatic:
         self._bins = grid * -(-LEAST_BINS // grid)
         self._pitch = canvas.extent / self._bins
         area = netlist.area / self._pitch.prod()
+        blocked = design.keepouts.filled(self._bins.tolist(), self._pitch)
+        self._blocked = HARD_CHARGE * blocked
         # Soft macros are inflated to fill the space that hard ones leave, which spreads them evenly.
-        free = max(self._bins.prod() - area[netlist.hard].sum(), 1.0)
+        free = max(self._bins.prod() - area[netlist.hard].sum() - blocked.sum(), 1.0)
         fill = np.clip(area[netlist.kind == Kind.SOFT].sum() / free, 0.3, 1.0)
         self._charge = np.where(netlist.hard, area * HARD_CHARGE, area / fill)
         # A wire costs more in the direction that has fewer tracks.
@@ -84,7 +86,7 @@ class Electrostatic:
     ) -> Floats:
         system, nodes = self._system(forces), np.flatnonzero(movable)
         moving, velocity, gradient = position / self._pitch, np.zeros_like(position), np.zeros_like(position)
-        standing = np.zeros(self._bins[::-1])
+        standing = self._blocked.copy()
         _spread(system, moving, np.flatnonzero(~movable & (system.charge > 0)), standing)
         for strength in strengths if len(nodes) else ():
             density = standing.copy()

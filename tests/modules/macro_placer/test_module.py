@@ -116,11 +116,21 @@ def test_predict_gives_the_placement_of_the_run(compared, tmp_path):
 def test_two_ranks_write_the_placement_that_one_does(compared, tmp_path):
     folder, rows = compared
     options = ["--config", folder / "chips.yaml", "--search", "Greedy", "--output", tmp_path / "run"]
-    ranks = ["--trainer.devices", "2", "--trainer.strategy", "ddp"]
+    ranks = ["--method", "pstl", "--trainer.devices", "2", "--trainer.strategy", "ddp"]
     subprocess.run([sys.executable, "-m", "pstl_lightning", "fit", *options, *ranks], check=True, timeout=600)
     (row,) = json.loads((tmp_path / "run/results.json").read_text())["runs"]
     alone = next(each for each in rows if (each["method"], each["strategy"]) == ("pstl", "Greedy"))
     assert row["designs"] == alone["designs"]
+
+
+def test_two_threads_write_the_placement_that_one_does(compared, tmp_path):
+    folder, rows = compared
+    torch.set_num_threads(2)
+    try:
+        (row,) = run("fit", ["--config", str(folder / "chips.yaml")], tmp_path, "--method", "zero_shot")
+    finally:
+        torch.set_num_threads(1)
+    assert row["designs"] == next(each for each in rows if each["method"] == "zero_shot")["designs"]
 
 
 @pytest.mark.parametrize("strategy", [None, Greedy, Subspace])

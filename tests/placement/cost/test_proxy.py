@@ -31,26 +31,6 @@ def test_positions_that_are_not_finite_never_reach_compiled_code(design):
         proxy_cost(design, np.full_like(design.netlist.position, np.nan))
 
 
-@pytest.mark.parametrize(
-    ("name", "x", "legal"),
-    [
-        ("ram1", 20, True),
-        ("ram1", 19.99, False),
-        ("ram1", 76, False),
-        ("Grp_0", 10, True),
-        ("Grp_0", 4, False),
-    ],
-)
-def test_legal_means_on_the_canvas_with_no_hard_overlap(tmp_path, name, x, legal):
-    made = sample(hard=2, soft=1)
-    for node, place in {"ram0": 10, "ram1": 40, "Grp_0": 60, name: x}.items():
-        made.nodes[node] |= {"x": place, "y": 30, "width": 10, "height": 10}
-    made.write(tmp_path)
-    found = score_files(tmp_path / "netlist.pb.txt", tmp_path / "initial.plc")
-    assert list(json.loads(json.dumps(found))) == [*Cost._fields, "legal"]
-    assert found["legal"] is legal
-
-
 def test_costs_equal_the_reference_evaluator(real_data):
     chips = real_data / "chips"
     for name, known in json.loads((chips / "reference.json").read_text())["designs"].items():

@@ -90,3 +90,42 @@ def test_flat_ibm01_has_the_macros_of_the_clustered_one(real_data):
     areas = [np.sort(design.netlist.area[design.netlist.hard]) for design in (flat, clustered)]
     assert areas[0] == pytest.approx(areas[1], rel=1e-4)
     assert flat.netlist.nets.weight.sum() < 1.1 * clustered.netlist.nets.weight.sum()
+
+
+def changed(folder, **replacements):
+    texts = {suffix: BOOKSHELF[suffix].replace(*pair) for suffix, pair in replacements.items()}
+    return write_bookshelf(folder, **texts)
+
+
+def test_a_cell_of_two_rows_is_a_standard_cell(tmp_path):
+    netlist, _ = read_bookshelf(changed(tmp_path, nodes=("a 20 100", "a 20 200")))
+    assert netlist.kind[:3].tolist() == [Kind.HARD, Kind.HARD, Kind.CELL]
+
+
+def test_offsets_in_percent_are_of_the_nodes_size(tmp_path):
+    netlist, _ = read_bookshelf(changed(tmp_path, nets=("100 -50", "%50 %-10")))
+    assert netlist.nets.offset[0].tolist() == [2, -0.3]
+
+
+@pytest.mark.parametrize(("node", "mark"), [("terminal_NI", "/FIXED"), ("terminal", "/FIXED_NI")])
+def test_a_macro_may_lie_under_a_terminal_ni(tmp_path, node, mark):
+    nodes, pl = ("200 200 terminal", f"2000 1000 {node}"), ("1800 1000 : N /FIXED", f"100 200 : N {mark}")
+    design = load_design(aux := changed(tmp_path, nodes=nodes, pl=pl))
+    assert score_files(aux, tmp_path / "tiny.pl")["legal"] and len(Placer(design).grid.order) == 2
+    write_pl(tmp_path / "out.pl", design, design.netlist.position)
+    assert (tmp_path / "out.pl").read_text().endswith("block 100 200 : N /FIXED_NI\n")
+
+
+def test_a_wide_cell_in_the_bottom_row_is_legal_though_its_cluster_overhangs(tmp_path):
+    pl = ("600 700 : N\nb 700 700 : N\nc 800 700", "1200 200 : N\nb 1220 200 : N\nc 2060 200")
+    aux = changed(tmp_path, nodes=("b 40 100", "b 800 100"), pl=pl)
+    assert score_files(aux, tmp_path / "tiny.pl")["legal"]
+
+
+def test_macros_that_are_all_terminals_can_be_freed(tmp_path):
+    nodes = BOOKSHELF["nodes"].replace(" 300\n", " 300 terminal\n").replace("Terminals : 2", "Terminals : 4")
+    with pytest.raises(InputError, match="unfix_macros: true"):
+        Placer(load_design(aux := write_bookshelf(tmp_path, nodes=nodes)))
+    design = load_design(aux, unfix_macros=True)
+    assert np.array(design.netlist.names)[design.netlist.fixed].tolist() == ["pad"]
+    assert len(Placer(design).grid.order) == 3

@@ -168,3 +168,13 @@ def test_missing_and_swapped_files_are_explained(tmp_path):
         load_design(tmp_path)
     with pytest.raises(InputError, match=r"Cannot read .*initial\.plc"):
         score(tmp_path)
+
+
+@pytest.mark.parametrize("box", ["{0.0 0.0} {90.0 70.5}", "{0.0 0.0 90 70.5}"])
+def test_the_netlists_comments_may_give_the_canvas(tmp_path, box):
+    (tmp_path / "netlist.pb.txt").write_text(
+        f"# FP bbox: {box}\n# Columns : 9  Rows : 5\n{sample().graphdef()}"
+    )
+    assert load_design(tmp_path).canvas[:4] == (90, 70.5, 9, 5)
+    (tmp_path / "initial.plc").write_text(sample().plc())
+    assert load_design(tmp_path).canvas[:4] == (80, 63, 8, 7)
