@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint install
 
-demo: install
+demo: .venv/runs
 	$(BIN)/python -m pstl_lightning compare --methods '[zero_shot,finetune,search]' --strategies '[Subspace]'
 
 test: install
@@ -17,8 +17,13 @@ lint: install
 
 install: .venv/installed
 
+.venv/runs: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --no-deps lightning-bolts==0.7.0  # for the recipe in docs/reuse.md
-	touch $@
+	touch $@ .venv/runs

@@ -98,6 +98,7 @@ def shrink(settings):
 def test_a_shipped_config_fits_from_any_folder(config, data_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PSTL_DATA", str(data_root))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     cli.main(["fit", "--config", config, *shrink(TASKS[config]), "--output", "out"])
 

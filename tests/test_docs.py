@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from transformers import BertConfig, BertModel, BertTokenizer
 
 from pstl_lightning import ImageClassifier, ParameterSearch
 from pstl_lightning.transfer.storage.export import export_program
@@ -112,3 +113,20 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_text_example_learns_from_a_csv_file(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", *"abcdefghij"]
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    BertModel(BertConfig(vocab_size=len(words), **sizes)).save_pretrained("encoder")
+    BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained("encoder")
+    random = np.random.default_rng(0)
+    rows = [
+        f"{' '.join(random.choice(words[7:], 2 + at % 4))} {word},{word}"
+        for at, word in enumerate(words[5:7] * 60)
+    ]
+    Path("texts.csv").write_text("\n".join(["text,label", *rows]))
+
+    [scores] = runpy.run_path(str(ROOT / "examples" / "texts.py"))["main"]("texts.csv", "encoder")
+    assert scores["test_accuracy"] > 0.9

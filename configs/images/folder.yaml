@@ -1,4 +1,4 @@
-# A template for your own images: an ImageNet ResNet-18 > a folder with one folder per class. Needs timm.
+# A template for your own images: an ImageNet ResNet-18 > a folder with one folder per class.
 model:
   class_path: ImageClassifier
   init_args: {backbone: timm/resnet18.a1_in1k}

@@ -14,6 +14,7 @@ _HOMES = {
     "MNISTDataModule": "images.public",
     "NetlistDataModule": "netlist",
     "STL10DataModule": "images.public",
+    "SimulatedCohortDataModule": "health.simulated",
     "USPSDataModule": "images.public",
 }
 __all__ = list(_HOMES)

@@ -187,13 +187,8 @@ def imagenet_classes() -> list[str]:
 
 
 def _timm_knows(model: str) -> bool:
-    try:
-        import timm
-    except ImportError as error:
-        raise InputError(
-            f"backbone: {model!r} is not cifarnet, stochasticnet or a torchvision network, and timm is not "
-            "installed. Correct the name, or run: pip install timm"
-        ) from error
+    import timm
+
     try:
         timm.get_pretrained_cfg(model)
     except RuntimeError:  # An unknown weights tag.

@@ -1,4 +1,4 @@
-"""What the seeds say: each row's mean, and its paired difference from fine-tuning."""
+"""What the seeds say: each row's mean, and its paired difference from a baseline."""
 
 import math
 import statistics
@@ -48,7 +48,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Line:
-    """One row over its seeds. ``difference`` is from fine-tuning on the same seeds, in ``test_full``."""
+    """One row over its seeds. ``difference`` is from the reference on the same seeds, in ``test_full``."""
 
     row: Row
     runs: dict[int, Mapping[str, Any]]
@@ -65,10 +65,12 @@ class Line:
 
 
 class Comparison:
-    """The ``runs`` of a ``results.json``, row by row."""
+    """The ``runs`` of a ``results.json``, row by row, against the row ``reference``."""
 
-    def __init__(self, metric: str, mode: str, runs: Sequence[Mapping[str, Any]]) -> None:
-        self.metric, self.mode = metric, mode
+    def __init__(
+        self, metric: str, mode: str, runs: Sequence[Mapping[str, Any]], reference: Row = REFERENCE
+    ) -> None:
+        self.metric, self.mode, self._runs, self._against = metric, mode, runs, reference
         self.seeds = sorted({run["seed"] for run in runs})
         self.extras = list(
             dict.fromkeys(
@@ -78,8 +80,27 @@ class Comparison:
         rows: dict[Row, dict[int, Mapping[str, Any]]] = {}
         for run in runs:
             rows.setdefault(Row(run["method"], run["strategy"]), {})[run["seed"]] = run
-        self.lines = [self._line(row, own, rows.get(REFERENCE, {})) for row, own in rows.items()]
-        self.reference = next((line for line in self.lines if line.row == REFERENCE), None)
+        self.lines = [self._line(row, own, rows.get(reference, {})) for row, own in rows.items()]
+        self.reference = next((line for line in self.lines if line.row == reference), None)
+
+    def against_best(self) -> "Comparison":
+        """Return the same runs against the best row that does not search. The choice favours that row."""
+        sign = 1 if self.mode == "max" else -1
+        means = {line.row: line.estimate("test_full").mean for line in self.lines if not line.row.strategy}
+        scores = {row: sign * mean for row, mean in means.items() if mean is not None}
+        return Comparison(
+            self.metric, self.mode, self._runs, max(scores, key=scores.__getitem__, default=REFERENCE)
+        )
+
+    def samples(self, key: str) -> str:
+        """Say how many samples lie behind ``test`` or ``test_full``, or nothing if that is not known."""
+        counts = {run.get("samples", {}).get(key) for run in self._runs} - {None}
+        ends = [f"{count:,}" for count in sorted({min(counts), max(counts)})] if counts else []
+        return " to ".join(ends)
+
+    def heading(self, key: str) -> str:
+        words = "all held out" if key == "test_full" else "test split"
+        return f"{words} (n={count})" if (count := self.samples(key)) else words
 
     def _line(self, row: Row, runs: dict[int, Mapping[str, Any]], reference: Mapping[int, Any]) -> Line:
         pairs = [
@@ -87,7 +108,7 @@ class Comparison:
             for seed, run in runs.items()
             if seed in reference
         ]
-        if row == REFERENCE or not pairs:
+        if row == self._against or not pairs:
             return Line(row, runs, None, "")
         difference = Estimate.of([None if None in pair else pair[0] - pair[1] for pair in pairs])
         if difference.mean is None:
@@ -117,13 +138,17 @@ class Comparison:
     def _qualified(self, line: Line) -> str:
         doubts = ["untuned"] * bool(line.untuned)
         if self.reference and self.reference.untuned and line is not self.reference:
-            doubts.append("finetune untuned")
+            doubts.append(f"{self._against.label} untuned")
         return f"{line.verdict} ({', '.join(doubts)})".strip() if doubts else line.verdict
 
     def table(self) -> list[list[str]]:
         """Return the header and a list of cells per line."""
-        paired = ["against finetune", "verdict"] if self.reference and len(self.lines) > 1 else []
-        table = [["method", "test_full", *paired, "seconds", "test", *self.extras]]
+        paired = (
+            [f"against {self._against.label}", "verdict"] if self.reference and len(self.lines) > 1 else []
+        )
+        table = [
+            ["method", self.heading("test_full"), *paired, "seconds", self.heading("test"), *self.extras]
+        ]
         for line in self.lines:
             difference = line.difference.text("+") if line.difference else ""
             against = [difference, self._qualified(line)] if paired else []
@@ -147,4 +172,12 @@ class Comparison:
         table = self.table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        best = self.against_best()
+        if best.reference and best.reference.row != self._against:
+            lines += [
+                f"{line.row.label} against the best baseline, {best.reference.row.label}: "
+                f"{line.difference.text('+')}, {best._qualified(line)}"
+                for line in best.lines
+                if line.row.strategy and line.difference
+            ]
         return "\n".join([self.caption, *lines, *self.caveats()])

@@ -1,9 +1,12 @@
 """Score a module on held-out data, and find which of its logged values is the headline."""
 
 import re
+from collections.abc import Sized
 from dataclasses import dataclass
+from typing import Any
 
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 from pstl_lightning.contracts import data_hooks, module_hooks, overridden
@@ -116,17 +119,32 @@ def validate(trainer: Trainer, module: LightningModule, data: LightningDataModul
 
 def test(
     trainer: Trainer, module: LightningModule, data: LightningDataModule, headline: Headline
-) -> dict[str, float]:
-    """Return ``test`` and ``test_full``. The module's state is then that of the full test set."""
+) -> dict[str, Any]:
+    """Return ``test``, ``test_full`` and their ``samples``. The module's state is then the full set's."""
     for metric in module.modules():
         if isinstance(metric, Metric):
             # Every rank has seen every sample, so there is nothing to gather: bool() is False.
             metric.distributed_available_fn = bool
     sets = (False, True) if overridden(data_hooks(data).full_test_dataloader) else (False,)
-    scores = [_score("test", trainer, module, data, full).get(headline.logged) for full in sets]
+    scores, counts = [], []
+    for full in sets:
+        scores.append(_score("test", trainer, module, data, full).get(headline.logged))
+        counts.append(None if module_hooks(module).scores_in_conclude else _samples(trainer))
     if scores[0] is None or scores[-1] is None:
         raise InputError(f"Testing logged no {headline.logged}. Check test_step and limit_test_batches.")
-    return {"test": scores[0], "test_full": scores[-1]}
+    return {
+        "test": scores[0],
+        "test_full": scores[-1],
+        "samples": {"test": counts[0], "test_full": counts[-1]},
+    }
+
+
+def _samples(trainer: Trainer) -> int | None:
+    """Return how many were just tested, if the loader tells."""
+    loader = trainer.test_dataloaders
+    if not isinstance(loader, DataLoader) or not loader.batch_size or not isinstance(loader.sampler, Sized):
+        return None
+    return int(min(len(loader.sampler), trainer.num_test_batches[0] * loader.batch_size))
 
 
 def _score(

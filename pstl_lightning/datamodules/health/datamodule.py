@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 import numpy as np
 import torch
@@ -25,11 +25,12 @@ from pstl_lightning.datamodules.health.matching import (
     outcomes_of,
 )
 from pstl_lightning.datamodules.health.preparation import Doubles, Origin, Preparation, State
+from pstl_lightning.datamodules.health.public import find_table
 from pstl_lightning.datamodules.health.splits import SplitSizes, SubjectSplit
 from pstl_lightning.datamodules.health.subject_ids import FileRole, IdRules
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
 from pstl_lightning.errors import InputError
-from pstl_lightning.files import file_digest, find_data
+from pstl_lightning.files import file_digest
 from pstl_lightning.seeding import run_seed
 
 Part = Literal["fit", "val", "training", "test", "held_out"]
@@ -49,8 +50,9 @@ class HealthDataModule(TransferDataModule):
 
     Args:
         features: The survey or the matrix (betas or M-values): CSV, TSV, gzip, .xlsx, Parquet or a GEO series
-            matrix. For ``predict``, the new subjects.
-        outcomes: A table with a number per subject and outcome. ``predict`` does not read it.
+            matrix. An accession such as ``GSE41169`` downloads one. For ``predict``, the new subjects.
+        outcomes: A table with a number per subject and outcome, or a GEO accession for its sample
+            characteristics. ``predict`` does not read it.
         split: ``limited`` trains on 400 subjects and tests on 40, or on fewer if the cohort is smaller.
             ``enough`` trains on four fifths.
         train_size: The number of training subjects, those for validation included.
@@ -163,7 +165,7 @@ class HealthDataModule(TransferDataModule):
 
     def setup(self, stage: str) -> None:
         """Read and check the files. Nothing is fitted yet, since Lightning loads a checkpoint after this."""
-        find_data(self.features, "features")
+        self._file("features")
         if stage != "predict":
             _ = self.cohort, self.source and self.source.cohort
         if stage == "fit":
@@ -173,8 +175,10 @@ class HealthDataModule(TransferDataModule):
     def cohort(self) -> Cohort:
         if self.outcomes is None:
             raise InputError("outcomes: give the table of outcomes. Only predict does without it.")
-        paths = find_data(self.features, "features"), find_data(self.outcomes, "outcomes")
-        return read_cohort(*paths, self.reading)
+        return read_cohort(self._file("features"), self._file("outcomes"), self.reading)
+
+    def _file(self, option: FileRole) -> Path:
+        return find_table(getattr(self, option), option)
 
     @cached_property
     def split(self) -> SubjectSplit:
@@ -241,8 +245,7 @@ class HealthDataModule(TransferDataModule):
         self._preparation = preparation
 
     def fingerprint(self) -> str:
-        files = {"features": self.features, "outcomes": self.outcomes}
-        return " ".join(file_digest(find_data(path, option)) for option, path in files.items() if path)
+        return " ".join(file_digest(self._file(role)) for role in get_args(FileRole) if getattr(self, role))
 
     def state_dict(self) -> State:
         return self.preparation.state
@@ -309,7 +312,7 @@ class HealthDataModule(TransferDataModule):
     def predict_dataloader(self) -> DataLoader[Any]:
         """Return every subject of ``features``, in the file's order."""
         preparation = self.seen_by(self._running_module).preparation
-        path, names = find_data(self.features, "features"), preparation.encoder.names
+        path, names = self._file("features"), preparation.encoder.names
         records = read_new_subjects(path, self.reading, names, preparation.origin.id_column)
         check_features(preparation, records, self.max_absent)
         empty, warnings = judge_subjects(preparation, records, self.max_absent)

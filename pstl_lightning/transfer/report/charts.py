@@ -55,7 +55,7 @@ def difference_chart(comparison: Comparison) -> bytes | None:
         axes.plot(seeds, [at] * len(seeds), "|", color=colour, markersize=10, alpha=0.6)
         axes.errorbar(difference.mean or 0, at, xerr=difference.margin, fmt="o", color=colour)
     axes.set_yticks(range(len(rows)), [line.row.label for line, _ in rows])
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="test_full minus finetune's; better is to the right")
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{comparison.metric} minus finetune's; better is right")
     axes.xaxis.set_inverted(comparison.mode == "min")
     return _svg(figure)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from pstl_lightning.transfer.comparison import Comparison, Estimate, Line, number
+from pstl_lightning.transfer.comparison import REFERENCE, Comparison, Estimate, Line, number
 from pstl_lightning.transfer.report import charts
 from pstl_lightning.transfer.storage.formats import read_json, write_text
 
 _VERDICTS = {
-    "better": "beat fine-tuning",
-    "worse": "lost to fine-tuning",
-    "within noise": "is within noise of fine-tuning",
-    "one seed cannot tell": "cannot be told from fine-tuning on one seed",
-    "no score": "cannot be compared, because a run has no finite score",
+    "better": "beat {}",
+    "worse": "lost to {}",
+    "within noise": "is within noise of {}",
+    "one seed cannot tell": "cannot be told from {} on one seed",
+    "no score": "cannot be compared with {}, because a run has no finite score",
 }
 
 
@@ -26,6 +26,7 @@ def write_report(folder: Path) -> Path:
     searches = [line for line in comparison.lines if line.row.strategy]
     # The rows search and pstl share their search.
     first_searches = {line.row.strategy: line for line in reversed(searches)}
+    title, answers = _opening(comparison)
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -33,7 +34,8 @@ def write_report(folder: Path) -> Path:
     page = templates.get_template("report.html.j2").render(
         name=folder.resolve().name,
         comparison=comparison,
-        answers=[_answer(line, comparison) for line in searches or comparison.lines[:1]],
+        title=title,
+        answers=answers,
         differences=charts.difference_chart(comparison),
         curves={title: charts.curve_charts(seeds) for title, seeds in _curves(folder, comparison).items()},
         colours=charts.COLOURS,
@@ -49,31 +51,52 @@ def write_report(folder: Path) -> Path:
     return folder / "report.html"
 
 
-def _answer(line: Line, comparison: Comparison) -> dict[str, str]:
-    """Say whether the row beat fine-tuning, by how much, how surely and at what cost."""
-    score, seconds = line.estimate("test_full"), line.estimate("seconds").mean or 0.0
-    if line.difference is None or comparison.reference is None:
-        missing = "the search" if line is comparison.reference else "fine-tuning"
-        return {
-            "verdict": "",
-            "claim": f"{line.row.label} reached {comparison.metric} {score.text()} in {seconds:.1f} s",
-            "detail": f"This run left out {missing}. To set them side by side, run compare on its config.",
-        }
+def _opening(comparison: Comparison) -> tuple[str, list[dict[str, str]]]:
+    """Return the page's heading and its answers: on fine-tuning, and on any baseline that did better."""
+    best = comparison.against_best()
+    rivals = {own.reference.row: own for own in (comparison, best) if own.reference}
+    answers = [
+        _answer(line, own, own is best and len(comparison.lines) > 2)
+        for own in reversed(rivals.values())
+        for line in own.lines
+        if line.row.strategy and line.difference
+    ]
+    if answers:
+        return f"Did the search beat {'the baselines' if len(best.lines) > 2 else _name(best)}?", answers
+    line = best.reference or comparison.lines[0]
+    held_out = f" on {count} held-out samples" if (count := comparison.samples("test_full")) else ""
+    answer = {
+        "verdict": "",
+        "claim": f"It took {line.estimate('seconds').mean:.1f} s{held_out and ', and was scored'}{held_out}",
+        "detail": "To set the search beside fine-tuning and the other baselines, run compare on this config.",
+    }
+    return f"{line.row.label}: {comparison.metric} {line.estimate('test_full').text()}", [answer]
+
+
+def _name(comparison: Comparison) -> str:
+    assert comparison.reference is not None
+    row, untuned = comparison.reference.row, "untuned " * bool(comparison.reference.untuned)
+    return untuned + ("fine-tuning" if row == REFERENCE else row.label)
+
+
+def _answer(line: Line, comparison: Comparison, is_best: bool) -> dict[str, str]:
+    """Say whether the row beat the reference, by how much, how surely and at what cost."""
     reference = comparison.reference
+    assert reference is not None and line.difference is not None
     mean, margin = line.difference.mean, line.difference.margin
     surely = ""
     if mean is not None and margin is not None:
         ends = f"{number(mean - margin, '+')} to {number(mean + margin, '+')}"
         surely = f" (95% interval {ends}, paired over {len(line.runs)} seeds)"
-    claim = _VERDICTS[line.verdict].replace("fine", "untuned fine" if reference.untuned else "fine")
+    scores = [number(own.estimate("test_full").mean) for own in (line, reference)]
+    seconds = [f"{own.estimate('seconds').mean:.1f} s" for own in (line, reference)]
+    rival = _name(comparison) + " (the best baseline)" * is_best
     return {
         "verdict": line.verdict,
-        "claim": f"{line.row.label} {claim}",
+        "claim": f"{line.row.label} {_VERDICTS[line.verdict].format(rival)}",
         "detail": (
-            f"Its {comparison.metric} is {number(score.mean)} against "
-            f"{number(reference.estimate('test_full').mean)}, a difference of {number(mean, '+')}{surely}. "
-            f"It took {seconds:.1f} s against {reference.estimate('seconds').mean:.1f} s. "
-            f"{' '.join(comparison.caveats(reference, line))}"
+            f"Its {comparison.metric} is {' against '.join(scores)}, a difference of {number(mean, '+')}"
+            f"{surely}. It took {' against '.join(seconds)}. {' '.join(comparison.caveats(reference, line))}"
         ).strip(),
     }
 

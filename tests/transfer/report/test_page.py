@@ -1,10 +1,14 @@
+import json
+import re
 from collections import Counter
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from scipy import stats
 
+from pstl_lightning.cli import main
 from pstl_lightning.transfer.comparison import Comparison
 from pstl_lightning.transfer.report.charts import curve_charts, difference_chart
 from tests.transfer.plain import NASTY
@@ -12,7 +16,8 @@ from tests.transfer.plain import NASTY
 FINETUNE = [0.70, 0.80, 0.90]
 
 
-def compare(search, finetune=FINETUNE, mode="max"):
+def compare(search, finetune=FINETUNE, mode="max", ridge=()):
+    rows = ("finetune", None, finetune), ("search", "Greedy", search), ("ridge", None, ridge)
     runs = [
         {
             "method": method,
@@ -22,7 +27,7 @@ def compare(search, finetune=FINETUNE, mode="max"):
             "test_full": score,
             "seconds": 1.0,
         }
-        for method, strategy, scores in (("finetune", None, finetune), ("search", "Greedy", search))
+        for method, strategy, scores in rows
         for seed, score in enumerate(scores)
     ]
     return Comparison("score", mode, runs)
@@ -107,3 +112,25 @@ def test_users_text_stays_text(compared):
     page = Page((compared.folder / "all/report.html").read_text())
 
     assert NASTY in page.text and "script" not in page.tags
+
+
+@pytest.mark.parametrize(("mode", "ridge"), [("max", [0.8, 0.9, 1.0]), ("min", [0.6, 0.7, 0.8])])
+def test_a_search_is_also_judged_against_the_best_baseline(mode, ridge):
+    ahead = (
+        np.add(FINETUNE, [0.02, 0.03, 0.02]) if mode == "max" else np.subtract(FINETUNE, [0.02, 0.03, 0.02])
+    )
+    comparison = compare(ahead.tolist(), mode=mode, ridge=ridge)
+
+    assert comparison.lines[1].verdict == "better"
+    assert re.search(r"against the best baseline, ridge: .*, worse", comparison.as_text())
+
+
+def test_a_fit_leads_with_its_score_and_its_samples(tmp_path):
+    options = ["--method=scratch", "--trainer.max_epochs=1", "--model.learning_rate=0.001"]
+    main(["fit", *options, "--data.train_size=97", f"--output={tmp_path}"])
+    [run] = json.loads((tmp_path / "results.json").read_text())["runs"]
+    text = Page((tmp_path / "report.html").read_text()).text
+
+    assert run["samples"] == {"test": 40, "test_full": 1700}
+    assert f"scratch: accuracy {run['test_full']:.4f}" in text and "1,700 held-out samples" in text
+    assert "Did the search" not in text and "test_full" not in text
