@@ -20,6 +20,8 @@ from pstl_lightning.transfer.comparison import Comparison
 OUTPUT = Path("runs/benchmarks/images")
 CONFIGS = Path(__file__).parents[1] / "configs" / "images"
 TASKS = ["mnist_usps", "usps_mnist", "cifar10_stl10", "stl10_cifar10", "mnist_usps_50"]
+UNSEEN = ["eurosat", "trashnet", "elpv"]
+"""Folders that no default for CifarNet was chosen on, as targets of CIFAR-10."""
 PAIRS = TASKS[:4]
 ENOUGH_IMAGES, ENOUGH_EPOCHS = 2000, 5
 """The reduced budget of the tasks named <pair>_enough."""
@@ -70,6 +72,9 @@ def run(task, row, seed, options=(), output=OUTPUT):
     # Training on all of MNIST takes minutes, so there the seeds share a source and differ in their labels.
     source_seed = seed // 100 * 100 if task == "mnist_usps_50" else seed
     place, options = place_of(task, options, output), [*ENOUGH * (pair != task), *options]
+    if task in UNSEEN:
+        folder = ["--data=ImageFolderDataModule", f"--data.data_dir=images/{task}", "--data.flip=true"]
+        pair, options = "cifar10_stl10", [*folder, *options]
     fit_from_source(CONFIGS / f"{pair}.yaml", row, seed, place, options, source_seed)
 
 
@@ -85,7 +90,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument(
-        "--tasks", nargs="+", choices=TASKS + [f"{pair}_enough" for pair in PAIRS], default=TASKS
+        "--tasks", nargs="+", choices=TASKS + UNSEEN + [f"{pair}_enough" for pair in PAIRS], default=TASKS
     )
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=["finetune", "search", "pstl"])
     parser.add_argument("--seeds", type=int, default=10)
