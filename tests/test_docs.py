@@ -56,6 +56,7 @@ def test_reuse(tmp_path, recwarn):
     write_mnist(tmp_path / "data" / "MNIST" / "raw")
     names = run_page("docs/reuse.md")
     assert names["search"].history[-1]["fitness"] < 0.3
+    assert [run["method"] for run in names["results"]["runs"]] == ["finetune", "search"] * 3
     assert names["trainer"].global_step == 2
     assert type(names["trainer"].datamodule).__module__.startswith("pl_bolts")
 
@@ -95,7 +96,7 @@ def test_images(tmp_path):
 
 def test_your_cohort():
     study = Study.simulate(".")
-    [scores] = run_page("docs/your-cohort.md")["scores"]
+    [scores] = run_page("docs/health.md")["scores"]
     scaled = (study.outcomes - study.outcomes.median()).abs() / (study.outcomes.max() - study.outcomes.min())
     assert scores["test_mae"] < 0.8 * scaled.mean().mean()
 

@@ -309,7 +309,7 @@ def test_subjects_that_only_the_source_had_are_not_tested_once_they_have_methyla
 def test_the_manuals_python_example_beats_the_median(tmp_path, monkeypatch):
     study = Study.simulate(tmp_path)
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[3] / "docs" / "your-cohort.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "health.md").read_text(encoding="utf-8")
     names = {}
     exec(page.partition("```python")[2].partition("```")[0], names)
     median = OutcomeRegressor().run_baseline("median", HealthDataModule(**study.files()), tmp_path)
