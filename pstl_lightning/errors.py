@@ -6,7 +6,12 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """A file or option is wrong. The message names it and the remedy; the CLI prints it with no traceback."""
+    """A file or option is wrong. The message names it and the remedy; the CLI prints it with no traceback.
+
+    Example::
+
+        raise InputError(f"{path} has no column {name!r}. Name one with label_column.")
+    """
 
 
 def is_out_of_memory(error: BaseException) -> bool:

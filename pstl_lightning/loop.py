@@ -27,7 +27,12 @@ _LONGEST_STREAM = 10_000
 
 
 class SearchLoop(_TrainingEpochLoop):
-    """Runs one generation in place of an epoch of gradient steps. To hooks it is an epoch of one batch."""
+    """Runs one generation in place of an epoch of gradient steps. To hooks it is an epoch of one batch.
+
+    Example::
+
+        Trainer(callbacks=[ParameterSearch()]).fit(module, loader)  # The callback installs the loop.
+    """
 
     start: Callable[[], tuple[Generation, Any]]
     generation: Generation | None = None

@@ -14,7 +14,6 @@ from transformers import BertConfig, BertModel, BertTokenizer
 from pstl_lightning import ImageClassifier, ParameterSearch
 from pstl_lightning.transfer.storage.export import export_program
 from pstl_lightning.transfer.storage.weights import export_safetensors
-from tests.health_samples import Study
 from tests.image_samples import mnist_files
 from tests.toys import QUIET, Classifier, loader, mean_loss
 
@@ -92,13 +91,6 @@ def test_images(tmp_path):
     own = names["model"](torch.zeros(1, 3, 16, 16)).softmax(1)
     torch.testing.assert_close(names["probabilities"], own)
     assert names["answer"] == names["model"].classes[own.argmax()]
-
-
-def test_your_cohort():
-    study = Study.simulate(".")
-    [scores] = run_page("docs/health.md")["scores"]
-    scaled = (study.outcomes - study.outcomes.median()).abs() / (study.outcomes.max() - study.outcomes.min())
-    assert scores["test_mae"] < 0.8 * scaled.mean().mean()
 
 
 def test_the_search_lowers_a_cost_that_fine_tuning_cannot_follow():

@@ -92,7 +92,16 @@ def announce(
 
 
 class Strategy(ABC):
-    """A way to search. It holds options only, so one strategy can start any number of searches."""
+    """A way to search. It holds options only, so one strategy can start any number of searches.
+
+    Example::
+
+        class Jitter(Strategy):
+            generations = 50
+
+            def start(self, problem, state=None):
+                return JitterSearch(problem)
+    """
 
     generations: int
     checks_batches = False

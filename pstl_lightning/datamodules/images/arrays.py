@@ -20,6 +20,10 @@ KEYS = ("images", "labels", "classes")
 class ArrayDataModule(ImageDataModule):
     """Images from ``.npz`` files with the keys ``images``, ``labels`` and, to name the labels, ``classes``.
 
+    Example::
+
+        ArrayDataModule(train="train.npz", test="test.npz", split="enough")
+
     Args:
         train: File of training images. A relative path may also lie under ``PSTL_DATA``.
         test: File of test images. Without it, the images that training leaves over are held out.

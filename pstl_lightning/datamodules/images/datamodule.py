@@ -49,6 +49,12 @@ class ImageDataModule(TransferDataModule, ABC):
 
     In a Trainer, the loaders have the module's image size, and never test on what it has learnt from.
 
+    Example::
+
+        class Scans(ImageDataModule):
+            def read(self):
+                return ImageSet("scans", ArrayPictures(pixels, "scans"), labels, ("sound", "cracked")), None
+
     Args:
         split: ``limited`` takes 400 images to train and 40 to test; ``enough`` takes them all.
         train_size: Number of labelled images, validation included, in place of the split's own.

@@ -30,7 +30,12 @@ SIZE = 16
 
 
 class FontDigitsDataModule(ImageDataModule):
-    """1,000 synthetic digits of 16x16, drawn from ten fonts in varied weights, slants and widths."""
+    """1,000 synthetic digits of 16x16, drawn from ten fonts in varied weights, slants and widths.
+
+    Example::
+
+        FontDigitsDataModule(split="enough")
+    """
 
     may_hold_copies = False
 
@@ -43,7 +48,12 @@ class FontDigitsDataModule(ImageDataModule):
 
 
 class HandwrittenDigitsDataModule(ImageDataModule):
-    """scikit-learn's 1,797 handwritten digits of 8x8 (Alpaydin and Kaynak, from the UCI repository)."""
+    """scikit-learn's 1,797 handwritten digits of 8x8 (Alpaydin and Kaynak, from the UCI repository).
+
+    Example::
+
+        HandwrittenDigitsDataModule(train_size=100)
+    """
 
     may_hold_copies = False
 

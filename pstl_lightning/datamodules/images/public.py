@@ -102,7 +102,12 @@ def _all_exist(root: Path, names: tuple[str, ...]) -> bool:
 
 
 class MNISTDataModule(PublicDataModule):
-    """MNIST (LeCun, Cortes and Burges): handwritten digits of 28x28."""
+    """MNIST (LeCun, Cortes and Burges): handwritten digits of 28x28.
+
+    Example::
+
+        MNISTDataModule(split="enough")
+    """
 
     title, dataset = "MNIST", datasets.MNIST
     may_hold_copies = False
@@ -114,7 +119,12 @@ class MNISTDataModule(PublicDataModule):
 
 
 class USPSDataModule(PublicDataModule):
-    """USPS (Hull, 1994): digits of 16x16 scanned from envelopes."""
+    """USPS (Hull, 1994): digits of 16x16 scanned from envelopes.
+
+    Example::
+
+        USPSDataModule(train_size=50)
+    """
 
     title, dataset = "USPS", datasets.USPS
     may_hold_copies = False
@@ -122,7 +132,12 @@ class USPSDataModule(PublicDataModule):
 
 
 class CIFAR10DataModule(PublicDataModule):
-    """CIFAR-10 (Krizhevsky, 2009): photographs of 32x32."""
+    """CIFAR-10 (Krizhevsky, 2009): photographs of 32x32.
+
+    Example::
+
+        CIFAR10DataModule(train_size=1000)
+    """
 
     title, dataset = "CIFAR-10", datasets.CIFAR10
     # These files are pickles, which torchvision opens only if they have the published checksums.
@@ -132,7 +147,12 @@ class CIFAR10DataModule(PublicDataModule):
 
 
 class STL10DataModule(PublicDataModule):
-    """The labelled part of STL-10 (Coates, Lee and Ng, 2011): photographs of 96x96."""
+    """The labelled part of STL-10 (Coates, Lee and Ng, 2011): photographs of 96x96.
+
+    Example::
+
+        STL10DataModule("data", train_size=400)
+    """
 
     title, dataset = "STL-10", datasets.STL10
     files = ("stl10_binary/train_X.bin", "stl10_binary/test_X.bin")

@@ -38,6 +38,11 @@ MIN_EPOCHS, MAX_EPOCHS = 4, 200
 class ImageClassifier(ImageScoringModule):
     """Classify ``(images, labels)`` batches, with images in 0..1. The classes come from the data.
 
+    Example::
+
+        model = ImageClassifier("timm/resnet18.a1_in1k", metric="f1")
+        Trainer(max_epochs=25, callbacks=[ParameterSearch()]).fit(model, ImageFolderDataModule("photos"))
+
     Args:
         backbone: ``cifarnet``, ``stochasticnet``, ``timm/NAME`` or ``torchvision/NAME``.
         pretrained: Start from the library's published weights. Default: true for timm and torchvision.

@@ -37,6 +37,10 @@ class MacroPlacer(TransferModule):
 
     An epoch plays one batch of episodes on each design and learns from it.
 
+    Example::
+
+        Trainer(max_epochs=20).fit(MacroPlacer(), NetlistDataModule("ibm01"))
+
     Args:
         policy: ``maps`` runs a graph network once an episode and learns in seconds. ``thesis`` is Circuit
             Training's network, which runs once per macro and needs days on a real design.

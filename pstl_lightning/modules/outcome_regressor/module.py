@@ -32,6 +32,10 @@ MAX_EPOCHS, PATIENCE = 150, 25
 class OutcomeRegressor(OutcomeNetworkModule):
     """Predict outcomes from a survey or from methylation, by mean absolute error. Sizes come from the data.
 
+    Example::
+
+        Trainer(max_epochs=50).fit(OutcomeRegressor(), HealthDataModule("betas.csv", "outcomes.csv"))
+
     Args:
         network: ``mlp``, or the thesis's ``lstm``.
         hidden_size: Units per layer. Default: 256, or 512 for the LSTM.

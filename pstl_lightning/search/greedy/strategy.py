@@ -34,6 +34,10 @@ _DEAD = 1e-3
 class Greedy(Strategy):
     """Mutate a layer or a filter at random, and keep the best of each generation (the thesis's Algorithm 1).
 
+    Example::
+
+        ParameterSearch(Greedy(population=10))
+
     Args:
         generations: How many generations the CLI runs. In your own Trainer, ``max_epochs`` decides.
         population: Candidates per generation, counting the parent.
