@@ -5,8 +5,8 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
+from pstl_lightning.networks.loading import non_finite
 from pstl_lightning.packages import EitherCheckpoint
 
 
@@ -17,13 +17,6 @@ def is_better(score: float | None, other: float | None, mode: str) -> bool:
     if other is None or not math.isfinite(other):
         return True
     return score > other if mode == "max" else score < other
-
-
-def non_finite(module: nn.Module) -> str | None:
-    """Return a weight or running statistic with a NaN or an infinity. Other buffers may be masks."""
-    statistics = [(name, values) for name, values in module.named_buffers() if "running_" in name]
-    tensors = [*module.named_parameters(), *statistics]
-    return next((name for name, it in tensors if not (is_lazy(it) or it.isfinite().all())), None)
 
 
 def copy_weights(module: nn.Module) -> dict[str, Any]:

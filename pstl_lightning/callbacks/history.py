@@ -8,8 +8,8 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from pstl_lightning.callbacks.best_weights import non_finite
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
+from pstl_lightning.networks.loading import non_finite
 from pstl_lightning.packages import EitherCheckpoint
 
 Point = dict[str, Any]

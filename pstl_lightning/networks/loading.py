@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pstl_lightning.errors import InputError
 
@@ -56,23 +56,26 @@ def match_names(weights: Mapping[str, Value], own: Collection[str]) -> dict[str,
     return matched
 
 
-def non_finite(module: nn.Module) -> list[str]:
-    """Return the names of the saved tensors that hold NaN or infinity. A mask's minus infinity is sound."""
+def non_finite(module: nn.Module, buffers: bool = False) -> list[str]:
+    """Return the weights and running statistics that hold NaN or infinity, and if asked the other buffers.
+
+    Those may be masks, whose minus infinity is sound.
+    """
     learnt = dict(module.named_parameters())
+    learnt |= {name: it for name, it in module.named_buffers() if "running_" in name}
     return [
         name
-        for name, it in module.state_dict(keep_vars=True).items()
-        if isinstance(it, Tensor)
-        and not nn.parameter.is_lazy(it)
+        for name, it in (dict(module.named_buffers()) | learnt if buffers else learnt).items()
+        if not nn.parameter.is_lazy(it)
         and it.is_floating_point()
         and it.layout == torch.strided
-        and not (it.isfinite() if name in learnt or "running_" in name else it < torch.inf).all()
+        and not (it.isfinite() if name in learnt else it < torch.inf).all()
     ]
 
 
 def check_finite(module: nn.Module, by_design: Collection[str] = ()) -> None:
     """Refuse a module that was given NaN or infinity, in any tensor but those named in ``by_design``."""
-    if broken := [name for name in non_finite(module) if name not in by_design]:
+    if broken := [name for name in non_finite(module, buffers=True) if name not in by_design]:
         raise InputError(f"The weights hold NaN or infinity in {broken[0]}. Use a file from a sound run.")
 
 

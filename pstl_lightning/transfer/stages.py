@@ -10,7 +10,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from pstl_lightning.callbacks.best_weights import BestWeights, copy_weights, is_better, non_finite
+from pstl_lightning.callbacks.best_weights import BestWeights, copy_weights, is_better
 from pstl_lightning.callbacks.history import History
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.callbacks.reseed import ReseedEpochs
@@ -18,6 +18,7 @@ from pstl_lightning.callbacks.scale_rates import ScaleRates
 from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import atomic_write
+from pstl_lightning.networks.loading import non_finite
 from pstl_lightning.search import Subspace
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer import baselines, evaluation, paired_test
@@ -256,7 +257,7 @@ class Stage:
             callbacks.append(stopping(monitor, mode=mode, patience=patience, strict=False))
         trainer = self._fit(module, options, callbacks, history)
 
-        score, diverged = self.launcher.agree((best.score, non_finite(module)))
+        score, diverged = self.launcher.agree((best.score, next(iter(non_finite(module)), None)))
         record: Record = {"validation": None, "notes": [], "curves": {self.curve: history.points}}
         kept_start = untrained is not None and not is_better(score, initial, mode)
         if diverged and (kept_start or self.launcher.agree(best.weights is None)):

@@ -36,8 +36,7 @@ def build_module(config: Config, weights: Weights | None) -> LightningModule:
     module.configure_model()
     if weights is not None:
         weights.load_into(module)
-    whose = f"The weights in {weights.path}" if weights else f"The weights of {type(module).__name__}"
-    require_finite(module, whose, "Give weights from before their training diverged.")
+    require_finite(module, f"The weights of {type(module).__name__}", "Load those of a sound run.")
     return module
 
 

@@ -90,5 +90,10 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint_to_the_released_score(st
 
     [curve] = read(last.with_name("stage.json"))["curves"].values()
     assert curve[0] == first and [point["step"] for point in curve] == [1, 2, 3]
-    assert run["test_full"] == pytest.approx(released["test_full"], rel=1e-3)
+    [whole] = read(Path("finished", *last.parts[1:]).with_name("stage.json"))["curves"].values()
+    numbers = {name: value for name, value in whole[-1].items() if isinstance(value, float)}
+    assert {name: curve[-1][name] for name in numbers} == pytest.approx(numbers, rel=1e-3)
+    # The release kept trained weights on any gain, where today it must be beyond noise.
+    kept_the_search = any("searched weights were kept" in note for note in run["notes"])
+    assert run["test_full"] == pytest.approx(released["test_full"], rel=0.02 if kept_the_search else 1e-3)
     assert not last.exists()

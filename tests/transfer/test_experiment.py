@@ -120,7 +120,7 @@ def test_weights_that_are_not_finite_are_refused(project, refused):
     weights["layers.0.bias"][0] = torch.nan
     torch.save(weights, "nan.pt")
 
-    assert "nan.pt are not finite" in refused(project.run, "fit", "out", "--source_weights", "nan.pt")
+    assert "nan.pt: The weights hold NaN" in refused(project.run, "fit", "out", "--source_weights", "nan.pt")
     for command in ("test", "predict", "export"):
         assert "layers.0.bias" in refused(project.call, command, "--ckpt_path", "nan.pt")
 
@@ -141,7 +141,7 @@ def test_long_loops_log_the_time_left_and_the_search_says_its_plan_once(project,
 
     printed = capsys.readouterr().err
     assert printed.count("Subspace moves") == 1
-    for line in ("The source stage, unless it stops early: 1 of 15", "Testing: 1 of 3", "Predicting: 1 of 3"):
+    for line in ("The source stage, unless it stops early: 1 of 14", "Testing: 1 of 3", "Predicting: 1 of 3"):
         assert f"{line}, about" in printed
 
 

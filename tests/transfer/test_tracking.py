@@ -148,6 +148,8 @@ def test_a_callers_open_run_is_left_alone(project):
 
 
 def test_the_sweeps_goal_picks_the_run_that_validates_best(project, capsys):
+    import wandb
+
     from pstl_lightning import cli
 
     sweep = yaml.safe_load((shipped_configs() / "sweep.yaml").read_text())
@@ -156,6 +158,7 @@ def test_the_sweeps_goal_picks_the_run_that_validates_best(project, capsys):
     command += ["--trainer.max_epochs=1", "--stages.source.max_epochs=1", "--source.train_size=40"]
     swept, accuracy = {}, {}
     for name, options in (("poor", ["--method=scratch"]), ("good", [])):
+        wandb.teardown()  # An agent starts a process for each run, and W&B reads these once.
         os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID=name)
         cli.main([*command, *options, f"--output={name}", "--stages.search.max_epochs=2"])
         [run] = logged_runs(project.folder / name).values()

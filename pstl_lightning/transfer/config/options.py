@@ -9,7 +9,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, is_out_of_memory
 from pstl_lightning.packages import MISCONFIGURED
 
 _UNION_LINES = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
@@ -30,6 +30,8 @@ def blame(option: str) -> Iterator[None]:
     except InputError:
         raise
     except refusals as error:
+        if error.__cause__ and is_out_of_memory(error.__cause__):  # jsonargparse wraps a constructor's error.
+            raise error.__cause__ from None
         raise InputError(f"{option}: {condense(error)}") from error
 
 

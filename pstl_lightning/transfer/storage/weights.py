@@ -73,7 +73,7 @@ class Weights:
     def load_into(self, module: LightningModule) -> None:
         """Give ``module`` these weights, and whatever shape it saved with them."""
         # An observer's or a mask's buffers may be infinite by design.
-        by_design = non_finite(module)
+        by_design = non_finite(module, buffers=True)
         try:
             with enough_memory("the weights"):
                 self._load(module)

@@ -92,7 +92,7 @@ def test_calibrating_changes_only_the_probabilities(tmp_path, monkeypatch):
 
 def test_a_solved_search_is_left_as_it_is_even_when_pstl_hands_it_on(tmp_path):
     options = ["--methods=[search,pstl]", "--model.taps=true", "--model.learning_rate=1e3"]
-    runs = compare(tmp_path / "run", *options, "--stages.source.max_epochs=0")
+    runs = compare(tmp_path / "run", *options, "--stages.source.max_epochs=1")
     searched = weights(tmp_path / "run/out" / runs["search"]["stages"]["search"] / "model.ckpt")
     for run in runs.values():
         torch.testing.assert_close(

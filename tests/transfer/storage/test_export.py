@@ -63,7 +63,7 @@ def fit_images(backbone, *args):
     random = np.random.default_rng(0)
     for index in range(60):
         pixels = random.integers(0, 200, (32, 32, 3), dtype="u1")
-        pixels[..., (index + (index % 5 == 0)) % 3] += 8
+        pixels[..., (index + (index % 5 == 0)) % 3] += 24
         (folder := Path("images", ("ant", "bee", "cat")[index % 3])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index}.png")
     model = {"class_path": "ImageClassifier", "init_args": {"backbone": backbone, "image_size": 32}}
