@@ -36,13 +36,13 @@ def tracked(items: Iterable[Item], what: str, total: int | None = None, shown: b
         yield from tqdm(items, what, total, leave=False, delay=_BAR_AFTER)
     else:
         total = total or (len(items) if hasattr(items, "__len__") else None)  # type: ignore[arg-type]
-        started = time.monotonic()
-        due = started + _FIRST_LINE_AFTER
+        due, started = time.monotonic() + _FIRST_LINE_AFTER, 0.0
         for done, item in enumerate(items, 1):
             yield item
-            if (now := time.monotonic()) >= due and done != total:
-                due = now + _BETWEEN_LINES
-                left = (
-                    f" of {total}, about {(now - started) * (total / done - 1):.0f} s left" if total else ""
-                )
+            now = time.monotonic()
+            if done == 1:  # The first often compiles or prepares, and so tells nothing of the rest.
+                started = now
+            elif now >= due and done != total:
+                due, each = now + _BETWEEN_LINES, (now - started) / (done - 1)
+                left = f" of {total}, about {each * (total - done):.0f} s left" if total else ""
                 log.info("%s: %d%s", what, done, left)

@@ -29,11 +29,10 @@ class TimeLeft(EitherCallback):
     def _advance(self, loop: str) -> None:
         next(self._loops[loop], None)
 
-    def _begin_training(self, trainer: Trainer) -> None:
-        """Count from the second batch, since the first, and above all a search's, also prepares."""
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = math.inf if (trainer.max_epochs or -1) < 0 else trainer.max_epochs or 0
         searches = any(isinstance(own, ParameterSearch) for own in trainer.callbacks)  # type: ignore[attr-defined]
-        batches = (epochs - trainer.current_epoch) * (1 if searches else trainer.num_training_batches) - 1
+        batches = (epochs - trainer.current_epoch) * (1 if searches else trainer.num_training_batches)
         if trainer.max_steps > 0:
             batches = min(
                 batches, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
@@ -49,11 +48,8 @@ class TimeLeft(EitherCallback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin(trainer, "score", "Predicting", trainer.num_predict_batches)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if "train" in self._loops:
-            self._advance("train")
-        else:
-            self._begin_training(trainer)
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._advance("train")
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._advance("score")

@@ -21,7 +21,7 @@ def lines(monkeypatch, caplog):
 
 def test_a_log_gets_occasional_lines_with_the_time_left(lines):
     assert list(messages.tracked("abcdef", "Letters")) == list("abcdef")
-    assert lines("Letters") == [f"Letters: {n} of 6, about {60 - 10 * n} s left" for n in (1, 3, 5)]
+    assert lines("Letters") == [f"Letters: {n} of 6, about {60 - 10 * n} s left" for n in (2, 4)]
 
 
 def test_a_terminal_gets_a_bar(monkeypatch, capsys):
@@ -35,4 +35,4 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
 def test_a_fit_counts_its_batches_and_a_search_its_generations(lines, searches):
     callbacks = [TimeLeft("Fit"), *[ParameterSearch(Greedy())] * searches]
     Trainer(max_epochs=5, callbacks=callbacks, **QUIET).fit(Classifier(), train := loader())
-    assert len(train) > 1 and f": 1 of {4 if searches else 5 * len(train) - 1}, " in lines("Fit")[0]
+    assert len(train) > 1 and f": 2 of {5 if searches else 5 * len(train)}, " in lines("Fit")[0]

@@ -141,7 +141,7 @@ def test_long_loops_log_the_time_left_and_the_search_says_its_plan_once(project,
 
     printed = capsys.readouterr().err
     assert printed.count("Subspace moves") == 1
-    for line in ("The source stage, unless it stops early: 1 of 14", "Testing: 1 of 3", "Predicting: 1 of 3"):
+    for line in ("The source stage, unless it stops early: 2 of 15", "Testing: 2 of 3", "Predicting: 2 of 3"):
         assert f"{line}, about" in printed
 
 
