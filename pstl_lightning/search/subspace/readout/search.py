@@ -17,7 +17,7 @@ from pstl_lightning.search.strategy import Evidence, Findings, Outcome, Search, 
 from pstl_lightning.search.subspace.acceptance import held_out, worse_beyond_noise
 from pstl_lightning.search.subspace.readout.regression import Fit
 from pstl_lightning.search.subspace.readout.single_pass import Seen, SinglePass
-from pstl_lightning.search.subspace.readout.solver import Features, Solution, Solver
+from pstl_lightning.search.subspace.readout.solver import Features, Solution, Solver, finalists
 from pstl_lightning.search.subspace.readout.targets import find_targets
 
 _ROWS, _MOST_COPIES = 700, 8
@@ -55,19 +55,28 @@ class ReadoutSearch(Search):
         notes, validation = [], None
         if batches := held_out(problem, needed=False):
             validation = self._pass.read(batches, 1)
-        solution, usable = self._solve(seen)
+        solutions, usable, candidates = self._solve(seen)
         if skipped := int((~usable).sum()):
             notes.append(f"{skipped} of {len(usable)} training samples have no fitness, and were left out.")
 
         before = [seen.values[usable], *([validation.values] if validation else [])]
+        solution = solutions[0] if solutions else None
         after = [solution.values] if solution else before
         if solution and validation:
-            after.append(validation.fitness.score(_outputs(solution.fit, validation)[None])[0])
+            values = validation.fitness.score(
+                torch.stack([_outputs(own.fit, validation) for own in solutions])
+            )
+            chosen = int(values.nanmean(1).nan_to_num(torch.inf).argmin())
+            solution, after = solutions[chosen], [solutions[chosen].values, values[chosen]]
         # The given weights may have trained on these very samples, so a tie keeps them.
         known = [values.isfinite() if values.isfinite().any() else values != 0 for values in after]
         before, after = ([v[k] for v, k in zip(part, known, strict=True)] for part in (before, after))
         better = beats(float(torch.cat(after).mean()), float(torch.cat(before).mean()))
-        if solution and better and not (validation and worse_beyond_noise(after[1], before[1])):
+        if validation and worse_beyond_noise(after[1], before[1]):
+            better = False
+        elif validation and worse_beyond_noise(before[1], after[1]):
+            better = True
+        if solution and better:
             weights = {name: problem.ranks.same(value) for name, value in self._weights(solution.fit).items()}
             self._outputs = solution.fit.outputs
             fitness = float(seen.fitness.score(solution.fit.outputs[None])[0, usable].mean())
@@ -86,19 +95,19 @@ class ReadoutSearch(Search):
         outcome = Outcome(
             fitness,
             change,
-            solution.candidates if solution else 0,
+            candidates,
             float(after[1].mean()) if validation else None,
         )
         self._done = Solved({"outcome": asdict(outcome), "notes": notes})
         return outcome
 
-    def _solve(self, seen: Seen) -> tuple[Solution | None, Tensor]:
-        """Return the best fit, with outputs for all samples, and the samples that it was made from."""
+    def _solve(self, seen: Seen) -> tuple[list[Solution], Tensor, int]:
+        """Return the finalists, the samples that they were made from, and the number of candidates."""
         problem, head, samples = self._problem, self._head, len(seen.values)
         trial = torch.randn(samples, head.outputs, generator=generator(problem.seed, "trial"))
         targets, usable = find_targets(seen.fitness.score, seen.fitness.probe, trial)
         if usable.sum() < 2:
-            return None, usable
+            return [], usable, 0
         rows, features, given = usable.repeat(len(seen.features) // samples), seen.features, seen.given
         if not usable.all():
             features, given = features[rows], None if given is None else given[rows]
@@ -111,14 +120,23 @@ class ReadoutSearch(Search):
         taps, columns = head.taps, self._pass.columns
         final = sum(taps is None or taps.taps[tap].final for tap in columns)
         widths, groups = list(map(len, columns.values())), _repeats(problem, seen)[usable]
-        solution = Solver(
-            Features(features, widths, final, groups, given, intercept=bool(taps or head.bias)),
-            replace(targets, values=targets.values[usable]),
-            lambda outputs: seen.fitness.score(placed(outputs))[:, usable],
-            problem.ranks,
-        ).solve()
-        unseen, outputs = placed(torch.stack([solution.fit.held_out, solution.fit.outputs]))
-        return replace(solution, fit=replace(solution.fit, held_out=unseen, outputs=outputs)), usable
+        tables = [Features(features, widths, final, groups, given, intercept=bool(taps or head.bias))]
+        if targets.exact.all() and len(features) > (plain := len(groups)):
+            # In a regression, noisy copies only imitate the penalty, so the plain samples compete alone.
+            own = None if given is None else given[:plain]
+            tables.append(replace(tables[0], values=features[:plain].clone(), given=own))
+        wanted = replace(targets, values=targets.values[usable])
+        solvers = [
+            Solver(
+                table, wanted, lambda outputs: seen.fitness.score(placed(outputs))[:, usable], problem.ranks
+            )
+            for table in tables
+        ]
+        solutions = []
+        for found in finalists([found for solver in solvers for found in solver.solve()]):
+            unseen, outputs = placed(torch.stack([found.fit.held_out, found.fit.outputs]))
+            solutions.append(replace(found, fit=replace(found.fit, held_out=unseen, outputs=outputs)))
+        return solutions, usable, sum(solver.candidates for solver in solvers)
 
     def _weights(self, fit: Fit) -> dict[str, Tensor]:
         """Return the parameters that give the fit's outputs. What the head can hold goes into the head."""

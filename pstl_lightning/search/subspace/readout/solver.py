@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +10,6 @@ from torch.nn import functional as F
 from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.search.subspace.readout.regression import Fit, Spectrum
 from pstl_lightning.search.subspace.readout.targets import Score, Targets, narrowed
-
-Key = TypeVar("Key")
 
 _PENALTIES = 10 ** torch.arange(-3.5, 2.6, 0.5)
 _BLENDS = (
@@ -54,7 +51,6 @@ class Solution:
     values: Tensor
     method: str
     tapped: bool
-    candidates: int
 
 
 class Solver:
@@ -65,14 +61,14 @@ class Solver:
         self._samples = len(features.groups)
         self._copies = len(features.values) // self._samples
         self._groups = features.groups.repeat(self._copies)
-        self._candidates = 0
+        self.candidates = 0
         earlier = len(features.widths) - features.final
         self._taps = (earlier - earlier // 2, earlier // 2, features.final)
         edges = [sum(features.widths[:end]) for end in (0, self._taps[0], earlier, len(features.widths))]
         self._parts = [slice(*pair) for pair in pairwise(edges)]
 
-    def solve(self) -> Solution:
-        """Return the best model, in terms of the features as they were given."""
+    def solve(self) -> list[Solution]:
+        """Return the :func:`finalists`, in terms of the features as they were given."""
         values, intercept, last = self._features.values, self._features.intercept, self._parts[-1]
         mean = values.nan_to_num_(0, 0, 0).mean(0) * intercept
         deviations = values.sub_(mean).norm(dim=0) / len(values) ** 0.5
@@ -83,19 +79,19 @@ class Solver:
             self._scale(deviations, power) for power in ((0.5, 0) if last.start <= _FEW_COLUMNS else (0.5,))
         ]
         alone = Spectrum(values[:, last] * scales[0][last], self._groups, intercept)
-        scale = F.pad(scales[0][last], (last.start, 0))
-        tried = {(name, False): (fit, scale) for name, fit in self._fits(alone, True).items()}
-        fitness = {key: self._fitness(fit) for key, (fit, _) in tried.items()}
+        tried = self._solutions(alone, logistic=True, tapped=False)
+        factors = {False: F.pad(scales[0][last], (last.start, 0))}
         if last.start and (scale := self._blend(scales))[: last.start].any():
-            blended = Spectrum(values.mul_(scale), self._groups, intercept)
+            blended, factors[True] = Spectrum(values.mul_(scale), self._groups, intercept), scale
             # Logistic regression is dear, and seldom wins here unless it won on the last features.
-            for name, fit in self._fits(blended, _least(fitness)[0] != "ridge").items():
-                tried[name, True], fitness[name, True] = (fit, scale), self._fitness(fit)
-        method, tapped = best = _least(fitness)
-        fit, scale = tried[best]
-        weight = F.pad(fit.weight, (0, 0, len(scale) - len(fit.weight), 0)) * scale[:, None]
-        fit = replace(fit, weight=weight, bias=fit.bias - mean @ weight)
-        return Solution(fit, fitness[best], method, tapped, self._candidates)
+            tried += self._solutions(blended, finalists(tried)[0].method != "ridge", tapped=True)
+
+        def unscaled(found: Solution) -> Solution:
+            fit, scale = found.fit, factors[found.tapped]
+            weight = F.pad(fit.weight, (0, 0, len(scale) - len(fit.weight), 0)) * scale[:, None]
+            return replace(found, fit=replace(fit, weight=weight, bias=fit.bias - mean @ weight))
+
+        return list(map(unscaled, finalists(tried)))
 
     def _scale(self, deviations: Tensor, power: float) -> Tensor:
         """Return factors that give each part a total variance of 1, in equal shares for its taps.
@@ -143,21 +139,20 @@ class Solver:
         errors = (residuals.abs().mean(1) / spread).where(exact, residuals.square().mean(1))
         return errors.nan_to_num(torch.inf, torch.inf)
 
-    def _fits(self, spectrum: Spectrum, logistic: bool) -> dict[str, Fit]:
-        fits = {"ridge": self._calibrated(self._ridge(spectrum))}
+    def _solutions(self, spectrum: Spectrum, logistic: bool, tapped: bool) -> list[Solution]:
+        fits = [("ridge", self._calibrated(self._ridge(spectrum, self._features.given)))]
+        if fits[0][1].trust:
+            fits.append(("ridge", self._calibrated(self._ridge(spectrum, None))))
         if logistic and self._targets.exclusive:
             shares = self._targets.values - self._targets.values.amin(1, keepdim=True)
             shares = shares / shares.sum(1).mean().clamp_min(1e-30)
-            path = [
-                self._calibrated(fit)
-                for fit in spectrum.logistic(shares.repeat(self._copies, 1), self._samples)
-            ]
-            fits["logistic"] = path[_least({at: self._fitness(fit) for at, fit in enumerate(path)})]
-        return fits
+            path = spectrum.logistic(shares.repeat(self._copies, 1), self._samples)
+            fits += [("logistic", self._calibrated(fit)) for fit in path]
+        return [Solution(fit, self._fitness(fit), method, tapped) for method, fit in fits]
 
-    def _ridge(self, spectrum: Spectrum) -> Fit:
+    def _ridge(self, spectrum: Spectrum, given: Tensor | None) -> Fit:
         """Fit what is left of the targets beside a multiple of the given outputs, which may know the task."""
-        targets, given = self._targets.values.repeat(self._copies, 1), self._features.given
+        targets = self._targets.values.repeat(self._copies, 1)
         penalties, samples = _PENALTIES * self._copies, self._samples
         residuals, trust = spectrum.residuals(targets, penalties), torch.zeros(len(penalties))
         if given is not None and (self._targets.exact.all() or not self._targets.exact.any()):
@@ -209,10 +204,10 @@ class Solver:
 
         width = (targets.values - fit.held_out).where(targets.exact, fit.held_out).std(0, correction=0)
         shifted = fit.shifted(narrowed(probe, torch.zeros_like(width), 2 * width, steps=8))
-        return [fit, shifted][_least({0: self._fitness(fit), 1: self._fitness(shifted)})]
+        return min(fit, shifted, key=lambda own: float(self._mean(self._fitness(own))))
 
     def _scored(self, outputs: Tensor) -> Tensor:
-        self._candidates += len(outputs)
+        self.candidates += len(outputs)
         return self._score(outputs)
 
     def _fitness(self, fit: Fit) -> Tensor:
@@ -223,5 +218,10 @@ class Solver:
         return values.double().mean(-1).nan_to_num(torch.inf, torch.inf)
 
 
-def _least(fitness: dict[Key, Tensor]) -> Key:
-    return min(fitness, key=lambda key: float(Solver._mean(fitness[key])))
+def finalists(solutions: list[Solution]) -> list[Solution]:
+    """Return the best by held-out fitness and, if that trusts the given outputs, the best that does not.
+
+    The given weights may have learnt these very samples, which leaving one out does not undo.
+    """
+    ranked = sorted(solutions, key=lambda own: float(Solver._mean(own.values)))
+    return ranked[:1] + [own for own in ranked if ranked[0].fit.trust and not own.fit.trust][:1]

@@ -107,6 +107,19 @@ def test_weights_that_fit_better_than_any_held_out_fit_are_kept():
     assert not differing(before, weights_of(network)) and "kept" in search.findings().notes[-1]
 
 
+def test_validation_exposes_given_weights_that_know_the_training_samples_by_heart():
+    torch.manual_seed(0)
+    inputs = torch.randn(900, 20)
+    outcomes = inputs[:, :2] + torch.randn(900, 2)
+    network = nn.Sequential(nn.Linear(20, 400), nn.ReLU(), nn.Linear(400, 2, bias=False))
+    network[2].weight.data = (network[:2](inputs[:200]).detach().pinverse() @ outcomes[:200]).T
+    parts = (slice(200), slice(200, 400), slice(400, None))
+    train, validation, new = (DataLoader(TensorDataset(inputs[at], outcomes[at]), 100) for at in parts)
+    given = mean_loss(network, new, F.mse_loss)
+    run(Subspace(), problem_for(add_taps(network), train, validation, loss=F.mse_loss), 1)
+    assert mean_loss(network, new, F.mse_loss) < 1.25 < given - 0.5
+
+
 class Noisy(TensorDataset):
     def __getitem__(self, index):
         image, label = super().__getitem__(index)
