@@ -45,7 +45,8 @@ def build(task, labels, int8):
     return module, data
 
 
-def measure(work, task, labels=400, seed=0, int8=False, devices=1, nodes=1, scored=False):
+def measure(work, task, labels=400, seed=0, int8=False, devices=1, nodes=1, scored=0):
+    """``scored`` is the number of test batches, or their share."""
     import pytorch_lightning as pl
     import torch
     from memory import mebibytes, reset_peak
@@ -61,6 +62,7 @@ def measure(work, task, labels=400, seed=0, int8=False, devices=1, nodes=1, scor
     pl.seed_everything(seed, verbose=False)
     module, data = build(task, labels, int8)
     options = QUIET | {"accelerator": "cpu", "devices": devices, "num_nodes": nodes, "max_epochs": 2}
+    options["use_distributed_sampler"] = False  # Or the test set would be padded to an even size.
     callbacks = [ParameterSearch()] * (work == "search")
     trainer = pl.Trainer(callbacks=callbacks, **options)
     if devices * nodes > 1:  # Starting the ranks is not the search's time.
@@ -71,9 +73,9 @@ def measure(work, task, labels=400, seed=0, int8=False, devices=1, nodes=1, scor
     seconds = timed(forward if work == "forward" else lambda: trainer.fit(module, data))
     found = {"seconds": seconds, "peak": mebibytes("VmHWM"), "above": mebibytes("VmHWM") - loaded}
     if scored:
+        trainer.limit_test_batches = scored
         found["score"] = trainer.test(module, data, verbose=False)[0]["test_accuracy"]
-    if trainer.is_global_zero:
-        print(json.dumps(found))
+    return found
 
 
 @cache
@@ -122,18 +124,18 @@ def labels():
 def ranks():
     rows = [["Task", "one rank", "two", "speed-up", "accuracy, one", "two"]]
     for task in PAIR:
-        one = case("search", task, scored=True)
+        one = case("search", task, scored=13, tries=3)
         for kind in ("devices", "nodes"):
-            two = case("search", task, scored=True, **{kind: 2})
+            two = case("search", task, scored=13, tries=3, **{kind: 2})
             scores = [f"{100 * own['score']:.2f}" for own in (one, two)]
             rows.append([*ratio_row(f"{task}, {kind}", "seconds", one, two, 2), *scores])
-    show("Seconds", rows)
+    show("Seconds, the best of three", rows)
 
 
 def int8():
     rows = [["Task", "float", "int8"]]
     for task in ("trec", "subj"):
-        found = [[case("search", task, seed=s, int8=q, scored=True) for s in range(3)] for q in (False, True)]
+        found = [[case("search", task, seed=s, int8=q, scored=1.0) for s in range(3)] for q in (False, True)]
         rows.append([task, *(f"{100 * fmean(own['score'] for own in seeds):.1f}" for seeds in found)])
     show("Accuracy, mean of 3 seeds", rows)
 
@@ -145,7 +147,9 @@ if __name__ == "__main__":
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.measure:
-        measure(**given.measure)
+        tries = [measure(**given.measure) for _ in range(given.measure.pop("tries", 1))]
+        if os.environ.get("RANK", "0") == "0":
+            print(json.dumps(min(tries, key=lambda found: found["seconds"])))
     else:
         for name in given.parts:
             parts[name]()
