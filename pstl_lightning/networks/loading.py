@@ -61,7 +61,7 @@ def non_finite(module: nn.Module, buffers: bool = False) -> list[str]:
 
     Those may be masks, whose minus infinity is sound.
     """
-    learnt = dict(module.named_parameters())
+    learnt: dict[str, Tensor] = dict(module.named_parameters())
     learnt |= {name: it for name, it in module.named_buffers() if "running_" in name}
     return [
         name

@@ -45,7 +45,8 @@ def off_blockages(design: Design, position: Floats) -> Floats:
     boxes = design.keepouts.blockages[design.keepouts.blockages[:, 4] == 1, :4]
 
     def barred(points: Floats) -> Bools:
-        return np.asarray(((points[:, None] > boxes[:, :2]) & (points[:, None] < boxes[:, 2:])).all(2).any(1))
+        within = (points[:, None] > boxes[:, :2]) & (points[:, None] < boxes[:, 2:])
+        return np.asarray(np.any(np.all(within, axis=2), axis=1))
 
     position = position.copy()
     for node in np.flatnonzero(barred(position) & ~netlist.hard & ~netlist.fixed):
