@@ -84,7 +84,10 @@ class Solver:
         if last.start and (scale := self._blend(scales))[: last.start].any():
             blended, factors[True] = Spectrum(values.mul_(scale), self._groups, intercept), scale
             # Logistic regression is dear, and seldom wins here unless it won on the last features.
-            tried += self._solutions(blended, finalists(tried)[0].method != "ridge", tapped=True)
+            tapped = self._solutions(blended, finalists(tried)[0].method != "ridge", tapped=True)
+            # With one sample a class, nothing held out beats outputs of zero, and chance would choose.
+            blind = self._mean(self._scored(torch.zeros_like(self._targets.values)[None]))
+            tried += [own for own in tapped if self._mean(own.values) < blind]
 
         def unscaled(found: Solution) -> Solution:
             fit, scale = found.fit, factors[found.tapped]

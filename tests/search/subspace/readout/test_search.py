@@ -120,6 +120,15 @@ def test_validation_exposes_given_weights_that_know_the_training_samples_by_hear
     assert mean_loss(network, new, F.mse_loss) < 1.25 < given - 0.5
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_with_one_sample_a_class_there_is_no_evidence_for_the_taps(seed):
+    torch.manual_seed(seed)
+    network = add_taps(nn.Sequential(nn.Linear(64, 40), nn.Tanh(), nn.Linear(40, 30)))
+    inputs, labels = torch.randn(20, 64), torch.arange(20)
+    run(Subspace(), problem_for(network, DataLoader(TensorDataset(inputs, labels), 10)), 1)
+    assert not network.tap_weight.any()
+
+
 class Noisy(TensorDataset):
     def __getitem__(self, index):
         image, label = super().__getitem__(index)
