@@ -35,7 +35,7 @@ SEARCHES = {
     "Greedy, unscaled": ["--search", "Greedy", "--search.scale_output", "false"],
     "Subspace": ["--search", "Subspace"],
 }
-# Seconds for one evaluation by TILOS's Python evaluator, on the same kind of machine as docs/chips.md.
+# Seconds for one evaluation by TILOS's Python evaluator, on the same kind of machine as docs/benchmarks.md.
 TILOS_SECONDS = {"ibm01": 2.2, "ariane133": 8.6}
 
 

@@ -2,7 +2,7 @@
 
     python benchmarks/papers.py [chips health images stochasticnet] [--seeds 1] [fit options]
 
-Run it again to resume. It states each part's budget as it goes; docs/papers.md has the published figures.
+Run it again to resume. It states each part's budget as it goes; docs/benchmarks.md has the published figures.
 """
 
 import argparse
