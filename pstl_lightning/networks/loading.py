@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pstl_lightning.errors import InputError
 
