@@ -26,7 +26,6 @@ HEALTH_SEARCHES = {
         "--strategies=[Greedy,Subspace]",
     ],
 }
-CHIP_BUDGET = ["--model.episodes=600", "--model.source_episodes=180", "--model.start_ups=8"]
 HEALTH_BUDGET = ["--trainer.max_epochs=20"]
 
 
@@ -36,8 +35,8 @@ def script(name, *arguments):
 
 
 def chips(seeds, options):
-    print("Tables 5.1 and 5.2, Figure 5.1: a run per pair of designs, no polish,", *CHIP_BUDGET, flush=True)
-    script("chips.py", "table", *CHIP_BUDGET, *options)
+    print("Tables 5.1 and 5.2, Figure 5.1: a run per pair of designs, and no polish.", flush=True)
+    script("chip_transfer.py", "pairs", *options)
 
 
 def health(seeds, options):

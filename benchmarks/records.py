@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import subprocess
+import sys
 import tempfile
 import time
 from functools import cache
@@ -74,13 +76,35 @@ def show(title, rows):
         print(f"| {' | '.join(row)} |")
 
 
+def run(options):
+    """Return what one `fit` put in results.json."""
+    with tempfile.TemporaryDirectory() as folder:
+        cli.main(["fit", *options, f"--output={folder}", "--trainer.enable_checkpointing=false"])
+        # Lightning can exit with 0 when it is stopped, and then there are no results to read.
+        return json.loads(Path(folder, "results.json").read_text())["runs"][0]
+
+
+def command(arguments, threads=2, root=ROOT):
+    """Run a command in a new process. Return its seconds by the clock, its peak GiB and any runs."""
+    settings = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    with tempfile.TemporaryDirectory() as folder:
+        trains = arguments[0] in ("fit", "compare") and not any("--output" in it for it in arguments)
+        line = [sys.executable, "-m", "pstl_lightning", *arguments, *[f"--output={folder}"] * trains]
+        started = time.perf_counter()
+        process = subprocess.Popen(line, stdout=sys.stderr, env=os.environ | settings, cwd=root)
+        _, status, usage = os.wait4(process.pid, 0)
+        found = {"seconds": round(time.perf_counter() - started, 2), "gib": round(usage.ru_maxrss / 2**20, 2)}
+        if status:
+            raise SystemExit(f"This failed: {' '.join(arguments)}")
+        return found | (
+            {"runs": json.loads(Path(folder, "results.json").read_text())["runs"]} if trains else {}
+        )
+
+
 def fit(options):
     """Return the scores of one `fit`. Its time is in CPU seconds, which other work disturbs least."""
-    with tempfile.TemporaryDirectory() as folder:
-        cpu, wall = time.process_time(), time.perf_counter()
-        cli.main(["fit", *options, f"--output={folder}", "--trainer.enable_checkpointing=false"])
-        share = (time.process_time() - cpu) / (time.perf_counter() - wall)
-        # Lightning can exit with 0 when it is stopped, and then there are no results to read.
-        run = json.loads(Path(folder, "results.json").read_text())["runs"][0]
-    found = {"score": run["test_full"], "ece": run.get("ece"), "seconds": run["seconds"] * share}
+    cpu, wall = time.process_time(), time.perf_counter()
+    result = run(options)
+    share = (time.process_time() - cpu) / (time.perf_counter() - wall)
+    found = {"score": result["test_full"], "ece": result.get("ece"), "seconds": result["seconds"] * share}
     return {name: round(value, 4) for name, value in found.items() if value is not None}

@@ -43,6 +43,12 @@ def _ctrl_c_works():
 
 
 @pytest.fixture
+def on_cpu(monkeypatch):
+    """Hide any GPU from Lightning, for a test of exact numbers: a GPU rounds and draws differently."""
+    monkeypatch.setattr("pytorch_lightning.accelerators.CUDAAccelerator.is_available", lambda *_: False)
+
+
+@pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """A server that stands in for every site, with an empty cache and data root.
 

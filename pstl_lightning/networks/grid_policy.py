@@ -4,10 +4,31 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pstl_lightning.networks.sparse import SparseMatrix
 
 WIDTH = 8
 _SEED_SIDE, _CHANNELS = 8, (32, 16, 8, 4, 2)
 _WHOLE = slice(0, 128)
+_CACHED_EDGES = 160_000
+"""A CPU takes as many states at a time as have this many edges, which then stay in its cache."""
+
+
+class EdgeGraph:
+    """A design's ``edges`` (edges, 2) and their ``weight``, as the matrices that carry values along them."""
+
+    def __init__(self, nodes: int, edges: Tensor, weight: Tensor) -> None:
+        self.edges = count = len(edges)
+        ends, halves = edges.T.flatten(), torch.arange(2 * count, device=edges.device)
+        ones, whole = weight.new_ones(2 * count), halves % max(count, 1)
+        # An edge has a half for each direction, which adds up a term of each end and one of its weight.
+        # That last term has a copy per node, since a GPU would add up one long column slowly.
+        terms = torch.cat([ends, nodes + ends.roll(count), 2 * nodes + halves % nodes])
+        factors = torch.cat([ones, ones, weight, weight])
+        self.to_edges = SparseMatrix(halves.repeat(3), terms, factors, (2 * count, 3 * nodes))
+        self.join = SparseMatrix(whole, halves, ones / 2, (count, 2 * count))
+        self.to_nodes = SparseMatrix(ends, whole, ones / torch.bincount(ends)[ends], (nodes, count))
 
 
 class GridPolicy(nn.Module):
@@ -38,42 +59,40 @@ class GridPolicy(nn.Module):
     def forward(
         self,
         facts: Tensor,
+        graph: EdgeGraph,
         nodes: Tensor,
-        edges: Tensor,
-        edge_weight: Tensor,
         current: Tensor,
         window: tuple[slice, ...] = (_WHOLE, _WHOLE),
     ) -> tuple[Tensor, Tensor]:
         """Return logits (states, rows, columns) for a ``window`` of the 128 x 128 cells, and values.
 
-        ``nodes`` is (states, nodes, 8) and ``current`` (states,). The design's ``facts`` (12,), ``edges``
-        (edges, 2) and ``edge_weight`` are the same for all states.
+        ``nodes`` is (states, nodes, 8) and ``current`` (states,). The design's ``facts`` (12,) and ``graph``
+        are the same for all states.
         """
-        embedded = self.nodes(nodes).relu()
-        first, second = edges.T
-        degree = torch.bincount(edges.flatten(), minlength=nodes.shape[1]).clamp(min=1)[:, None]
-        weight = edge_weight[None, :, None].expand(len(nodes), -1, -1).to(embedded.dtype)
-        for layer in self.edge_layers:
-            one, other = embedded.index_select(1, first), embedded.index_select(1, second)
-            forth, back = torch.cat([one, other, weight], dim=2), torch.cat([other, one, weight], dim=2)
-            edge = (layer(forth).relu() + layer(back).relu()) / 2
-            summed = torch.zeros_like(embedded).index_add(1, first, edge).index_add(1, second, edge)
-            embedded = embedded + summed / degree
-        if not len(edges):
-            edge = torch.zeros_like(embedded)
-        own = embedded[torch.arange(len(nodes)), current]
-        attention = (self.key(embedded) @ self.query(own)[:, :, None]).softmax(dim=1)
-        state = torch.cat(
-            [
-                self.facts(facts).relu().expand(len(nodes), -1),
-                *(edge.mean(dim=1), edge.var(dim=1, correction=0), edge.amax(dim=1), edge.amin(dim=1)),
-                (attention * self.message(embedded)).sum(dim=1),
-                own,
-            ],
-            dim=1,
-        )
+        count = max(_CACHED_EDGES // max(graph.edges, 1), 1) if nodes.is_cpu else len(nodes)
+        parts = [
+            self._read(graph, *part) for part in zip(nodes.split(count), current.split(count), strict=True)
+        ]
+        state = torch.cat([self.facts(facts).relu().expand(len(nodes), -1), torch.cat(parts)], dim=1)
         value = self.value(state)[:, 0]
         return self._logits(state, window), value
+
+    def _read(self, graph: EdgeGraph, nodes: Tensor, current: Tensor) -> Tensor:
+        """An edge layer is linear in each end, so it is applied to the nodes, which are far fewer."""
+        embedded = self.nodes(nodes.transpose(0, 1)).relu()  # (nodes, states, WIDTH)
+        for layer in self.edge_layers:
+            one, other, weight = layer.weight.split(WIDTH, dim=1)
+            terms = F.linear(embedded, one, layer.bias), F.linear(embedded, other)
+            halves = (graph.to_edges @ torch.cat([*terms, weight.T.expand_as(embedded)])).relu()
+            edge = graph.join @ halves
+            embedded = embedded + graph.to_nodes @ edge
+        edge = edge.flatten(1) if graph.edges else torch.zeros_like(embedded).flatten(1)
+        mean = edge.mean(dim=0)
+        spread = mean, (edge - mean).square().mean(dim=0), edge.amax(dim=0), edge.amin(dim=0)
+        own = embedded[current, torch.arange(len(nodes))]
+        attention = (self.key(embedded) * self.query(own)).sum(dim=2, keepdim=True).softmax(dim=0)
+        heard = (attention * self.message(embedded)).sum(dim=0)
+        return torch.cat([*(values.view(-1, WIDTH) for values in spread), heard, own], dim=1)
 
     def _logits(self, state: Tensor, window: tuple[slice, ...]) -> Tensor:
         """Work out only the part of each layer that reaches the window, which for a small grid is little."""

@@ -41,7 +41,6 @@ class PlacementEnv(gymnasium.Env[Observation, np.int64]):
         )
         self.outcome: EpisodeResult | None = None
         self._position, self._step = self.guide.copy(), placer.grid.standing
-        self._allowed = np.zeros((canvas.rows, canvas.columns), dtype=bool)
         self._update_mask()
 
         example = self.observe()
@@ -100,7 +99,7 @@ class PlacementEnv(gymnasium.Env[Observation, np.int64]):
 
     def _update_mask(self) -> None:
         design, order = self.placer.design, self.placer.grid.order
-        self._allowed[:] = False
+        self._allowed = np.zeros((design.canvas.rows, design.canvas.columns), dtype=bool)
         if self._step < len(order):
             mark_allowed(
                 design.canvas,

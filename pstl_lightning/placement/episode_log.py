@@ -25,6 +25,8 @@ class EpisodeLog:
     """Rows of ``CURVE``, with the mean costs of the finished episodes since the row before."""
     best: Floats | None = None
     least: float = math.inf
+    polished: dict[str, Floats] = field(default_factory=dict)
+    """What became of ``best``, by the settings of the polish."""
 
     def add(self, episodes: Iterable[tuple[int, EpisodeResult]]) -> None:
         """Enter episodes, each with its seed, as one row of the curve. Their order does not matter."""
@@ -35,7 +37,7 @@ class EpisodeLog:
         self.played |= known.keys()
         for outcome in new:
             if outcome.cost and outcome.cost.proxy < self.least:
-                self.best, self.least = outcome.position, outcome.cost.proxy
+                self.best, self.least, self.polished = outcome.position, outcome.cost.proxy, {}
         costs = [outcome.cost for outcome in new if outcome.cost]
         means = np.mean(costs, axis=0).tolist() if costs else [math.nan] * len(Cost._fields)
         self.curve.append([len(self.played), *means, self.least, len(new) - len(costs)])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pstl_lightning.placement.buckets import Buckets, gather
 from pstl_lightning.placement.compiled import kernel
 from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints, Keepouts, Kind
 
@@ -122,17 +123,25 @@ def on_blockage(
 
 @kernel
 def collides(
-    canvas: Canvas, keepouts: Keepouts, outline: Floats, position: Floats, hard: Ints, node: int
+    canvas: Canvas,
+    keepouts: Keepouts,
+    outline: Floats,
+    position: Floats,
+    buckets: Buckets,
+    node: int,
+    x: float,
+    y: float,
 ) -> bool:
-    """Say whether ``node`` is off the canvas, on a blockage or too near another of the ``hard`` macros."""
-    x, half_width = position[node, 0], outline[node, 0] / 2 - TOUCHING * canvas.width
-    y, half_height = position[node, 1], outline[node, 1] / 2 - TOUCHING * canvas.height
+    """Say whether at ``x, y`` a hard macro is off the canvas, on a blockage or too near a filed one."""
+    half_width = outline[node, 0] / 2 - TOUCHING * canvas.width
+    half_height = outline[node, 1] / 2 - TOUCHING * canvas.height
     if not (half_width <= x <= canvas.width - half_width and half_height <= y <= canvas.height - half_height):
         return True
-    for index in range(len(hard)):
-        other = hard[index]
-        beside = abs(position[other, 0] - x) >= outline[other, 0] / 2 + half_width + keepouts.halo
-        above = abs(position[other, 1] - y) >= outline[other, 1] / 2 + half_height + keepouts.halo
+    across, up = half_width + keepouts.halo, half_height + keepouts.halo
+    for index in range(gather(buckets, x, y, across + buckets.pitch[0] / 2, up + buckets.pitch[1] / 2)):
+        other = buckets.found[index]
+        beside = abs(position[other, 0] - x) >= outline[other, 0] / 2 + across
+        above = abs(position[other, 1] - y) >= outline[other, 1] / 2 + up
         if not (beside | above) and other != node:
             return True
     return on_blockage(keepouts, x, y, half_width, half_height, 0.0)

@@ -43,10 +43,10 @@ class Placer:
             raise InputError(f"soft_placer is {soft_placer!r}. Choose electrostatic or force_directed.")
         self.design, self.soft_placer = design, soft_placer
         self.grid = GridPlacer(design)
-        self._check_fit()
-        self.electrostatic = Electrostatic(design)
         scattered = np.random.default_rng(0).uniform(*design.bounds)
         scattered = np.where(design.netlist.fixed[:, None], design.netlist.position, scattered)
+        self._check_fit(scattered)
+        self.electrostatic = Electrostatic(design)
         # Circuit Training's 4 is less than a poor placement of a congested design costs.
         self.ceiling = max(4.0, 2 * proxy_cost(design, scattered).proxy)
 
@@ -76,7 +76,7 @@ class Placer:
         cost = proxy_cost(self.design, position)
         return EpisodeResult(position, cost, min(cost.proxy, self.ceiling))
 
-    def _check_fit(self) -> None:
+    def _check_fit(self, guide: Floats) -> None:
         design, grid = self.design, self.grid
         netlist, canvas = design.netlist, design.canvas
         if grid.standing == len(grid.order):
@@ -90,7 +90,7 @@ class Placer:
                 f"{design.name}: {netlist.names[large.argmax()]!r} is {width:g} x {height:g} and cannot fit "
                 f"on the canvas of {size}. Enlarge the canvas."
             )
-        left = grid.place(design.blank(), np.zeros((len(netlist.names), 3)))[1]
+        left = grid.place(guide, np.tile([1.0, 0.0, 0.0], (len(guide), 1)))[1]
         if len(left):
             share = netlist.area[netlist.hard].sum() / canvas.extent.prod()
             remedies = ["Enlarge the canvas", *["give it more columns and rows"] * int(share <= 1)]

@@ -50,6 +50,10 @@ class Ranks:
             distributed.all_gather_object(shares, mine)
         return shares
 
+    def joined(self, mine: list[Share]) -> list[Share]:
+        """Return the ranks' lists, end to end."""
+        return [item for share in self.collect(mine) for item in share]
+
     def same(self, tensor: Tensor) -> Tensor:
         """Return rank 0's tensor, where devices might have rounded their way to different ones."""
         if self.size > 1:

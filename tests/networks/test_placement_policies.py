@@ -1,20 +1,43 @@
 import pytest
 import torch
 
-from pstl_lightning.networks.grid_policy import GridPolicy
+from pstl_lightning.networks.grid_policy import EdgeGraph, GridPolicy
 from pstl_lightning.networks.map_policy import MapPolicy
+
+EDGES = torch.tensor([(0, 1), (0, 2), (1, 2), (2, 5), (3, 7), (4, 5), (5, 6), (5, 7)])
+WEIGHT = torch.linspace(0.2, 3, len(EDGES))
 
 
 @pytest.fixture
 def state():
     torch.manual_seed(0)
-    return (
-        torch.rand(12),
-        torch.rand(2, 9, 8),
-        torch.randint(9, (14, 2)),
-        torch.rand(14),
-        torch.tensor([0, 3]),
-    )
+    return torch.rand(12), EdgeGraph(9, EDGES, WEIGHT), torch.rand(2, 9, 8), torch.tensor([0, 3])
+
+
+def plain_value(policy, facts, nodes, current):
+    """The published network, an edge at a time."""
+    nodes = policy.nodes(nodes).relu()
+    for layer in policy.edge_layers:
+        edges = [
+            sum(layer(torch.cat([nodes[a], nodes[b], weight[None]])).relu() for a, b in (ends, ends[::-1]))
+            / 2
+            for ends, weight in zip(EDGES.tolist(), WEIGHT, strict=True)
+        ]
+        edges, own = torch.stack(edges), [(node == EDGES).any(1) for node in range(9)]
+        nodes = nodes + torch.stack([edges[mine].sum(0) / max(mine.sum(), 1) for mine in own])
+    heard = (policy.key(nodes) @ policy.query(nodes[current])).softmax(0) @ policy.message(nodes)
+    spread = edges.mean(0), edges.var(0, correction=0), edges.amax(0), edges.amin(0)
+    return policy.value(torch.cat([policy.facts(facts).relu(), *spread, heard, nodes[current]]))[0]
+
+
+@pytest.mark.parametrize("cached", [1, 1000])
+def test_the_thesis_policy_and_its_gradients_are_the_plain_ones(state, cached, monkeypatch):
+    monkeypatch.setattr("pstl_lightning.networks.grid_policy._CACHED_EDGES", cached)
+    policy, (facts, _, nodes, current) = GridPolicy(), state
+    plain = torch.stack([plain_value(policy, facts, *own) for own in zip(nodes, current, strict=True)])
+    trunk = [*policy.nodes.parameters(), *policy.edge_layers.parameters()]
+    found = [(value, torch.autograd.grad(value.sum(), trunk)) for value in (policy(*state)[1], plain)]
+    torch.testing.assert_close(*found)
 
 
 def test_the_thesis_policy_has_the_published_size(state):

@@ -76,7 +76,7 @@ def test_placing_and_polishing_respect_keepouts_and_write_them_back(tmp_path_fac
     design = load_design(folder, halo=3)
     placer, netlist = Placer(design, soft_placer), design.netlist
     start = placer.rollout(design.blank(), np.zeros((len(netlist.names), len(CONTROLS))), seed).position
-    for position in (start, polish(design, start, 60, seed)):
+    for position in (start, *polish(design, start, 60, [seed])):
         low, high = (position[netlist.hard] + sign * netlist.outline[netlist.hard] / 2 for sign in (-1, 1))
         gaps = np.maximum(low[:, None] - high, low - high[:, None]).max(axis=2)
         assert gaps[np.triu_indices(4, 1)].min() > 3 - 1e-6

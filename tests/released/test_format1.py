@@ -11,15 +11,18 @@ import torch
 
 from pstl_lightning.cli import main
 from pstl_lightning.networks.backbones import OWN_NETWORKS
+from pstl_lightning.placement import load_design
+from pstl_lightning.placement.cost.proxy import proxy_cost
 from pstl_lightning.transfer.comparison import number
 from pstl_lightning.transfer.report.page import write_report
+from tests.placement.plain_cost import plainly_legal
 from tests.released.narrow import NarrowCifarNet
 
 STORED = ["--config", "finished/config.yaml", "--ckpt_path", "finished/model.ckpt"]
 
 
 @pytest.fixture(autouse=True, params=["images", "health", "chips"])
-def _in_the_domains_folder(request, tmp_path, monkeypatch):
+def _in_the_domains_folder(request, tmp_path, monkeypatch, on_cpu):
     with tarfile.open(Path(__file__).parent / "format1" / f"{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -28,6 +31,13 @@ def _in_the_domains_folder(request, tmp_path, monkeypatch):
 
 def read(path):
     return json.loads(Path(path).read_text())
+
+
+def unpolished(run):
+    """Today's polish differs from the release's, so a chip's stored placement is compared before it."""
+    if "before_polish" not in run:
+        return [], run
+    return ["--model.polish=0"], run | dict.fromkeys(("test", "test_full"), run["before_polish"])
 
 
 def resume(folder, config="task.yaml"):
@@ -46,11 +56,11 @@ def mark_first_epoch(last):
 
 
 def test_test_gives_the_released_scores(capsys):
-    main(["test", *STORED])
+    options, run = unpolished(*read("finished/results.json")["runs"])
+    main(["test", *STORED, *options])
     scores, released = json.loads(capsys.readouterr().out), read("test.json")
 
     logged = released.pop("logged")
-    [run] = read("finished/results.json")["runs"]
     assert scores["metric"] == released.pop("metric")
     assert [scores[name] for name in released] == pytest.approx([run[name] for name in released], rel=1e-5)
     assert {name: scores["logged"][name] for name in logged} == pytest.approx(logged, rel=1e-5)
@@ -59,7 +69,13 @@ def test_test_gives_the_released_scores(capsys):
 def test_predict_gives_the_released_predictions():
     main(["predict", *STORED, "--output", "now.csv"])
 
-    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("predictions.csv"), rtol=1e-4)
+    now, released = pd.read_csv("now.csv"), pd.read_csv("predictions.csv")
+    if "node" in released:  # A chip's placement is polished anew.
+        design, [run] = load_design(Path("target")), read("finished/results.json")["runs"]
+        position = now[["x", "y"]].to_numpy()
+        assert plainly_legal(design, position) and proxy_cost(design, position).proxy < run["before_polish"]
+        now[["x", "y"]] = released[["x", "y"]]
+    pd.testing.assert_frame_equal(now, released, rtol=1e-4)
 
 
 def test_export_gives_the_released_weights():
@@ -95,5 +111,6 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint_to_the_released_score(st
     assert {name: curve[-1][name] for name in numbers} == pytest.approx(numbers, rel=1e-3)
     # The release kept trained weights on any gain, where today it must be beyond noise.
     kept_the_search = any("searched weights were kept" in note for note in run["notes"])
-    assert run["test_full"] == pytest.approx(released["test_full"], rel=0.02 if kept_the_search else 1e-3)
+    score, before = (unpolished(own)[1]["test_full"] for own in (run, released))
+    assert score == pytest.approx(before, rel=0.02 if kept_the_search else 1e-3)
     assert not last.exists()

@@ -80,7 +80,7 @@ class Hooked(Net):
     def fit_probe(self, datamodule):
         points, labels = datamodule.train[:]
         with torch.no_grad():
-            features = self.layers[:2](points).double()
+            features = self.layers[:2](points.to(self.device)).double().cpu()
             ridge = features.T @ features + torch.eye(features.shape[1])
             self.layers[3].weight.copy_(torch.linalg.solve(ridge, features.T @ F.one_hot(labels).double()).T)
             self.layers[3].bias.zero_()

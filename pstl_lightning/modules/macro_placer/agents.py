@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
+from pstl_lightning.networks.grid_policy import EdgeGraph
 from pstl_lightning.placement.design import MAX_GRID, Floats
-from pstl_lightning.placement.environment import PlacementEnv
+from pstl_lightning.placement.environment import Observation, PlacementEnv
 from pstl_lightning.placement.observations import TRAITS, describe
 from pstl_lightning.placement.placer import CONTROLS, FORCE_CONTROLS, EpisodeResult, Placer
 from pstl_lightning.placement.threads import in_threads
@@ -92,31 +94,25 @@ class MapAgent(Agent):
 
 
 class GridAgent(Agent):
-    """Each step of the environment is a forward pass, and the cell is always sampled."""
+    """Episodes go in step, with one forward pass for the next macro of all. The cell is always sampled."""
 
     def __init__(self, placer: Placer, guide: Floats) -> None:
         super().__init__(placer, guide)
         self._env = PlacementEnv(placer, guide)
+        self._graphs: dict[torch.device, tuple[Tensor, EdgeGraph]] = {}
 
     def play(self, policy: nn.Module, seeds: Sequence[int], explore: bool) -> list[Episode]:
-        return [self._play(policy, seed, explore) for seed in seeds]
-
-    def _play(self, policy: nn.Module, seed: int, explore: bool) -> Episode:
-        env, random, steps = self._env, np.random.default_rng(seed), []
-        rows, columns = env.window
-        seen, _ = env.reset()
-        while env.outcome is None:
-            mask = seen["mask"].reshape(MAX_GRID, MAX_GRID)[env.window].astype(bool)
-            state = (seen["nodes"], seen["current"], mask)
+        live = games = [_Game(self._env, seed) for seed in seeds]
+        while live:
             with torch.no_grad():
-                logits = self._logits(policy, [state])[0][0].cpu().numpy()
-            # The same noise for every candidate of a search, even one whose logits overflow.
-            noisy = np.nan_to_num(logits).clip(-1e30, 1e30) + random.gumbel(size=mask.size)
-            cell = int(np.where(mask.ravel(), noisy, -np.inf).argmax())
-            steps.append((*state, cell))
-            row, column = divmod(cell, mask.shape[1])
-            seen, *_ = env.step((rows.start + row) * MAX_GRID + columns.start + column)
-        return Episode(seed, env.outcome, steps if explore else [])
+                logits = self._logits(policy, [game.state for game in live])[0].cpu().numpy()
+            # Only the last step, which places the soft macros, is worth a thread.
+            threads = torch.get_num_threads() if live[0].left == 1 else 1
+            turns = in_threads(
+                lambda turn: turn[0].step(turn[1]), list(zip(live, logits, strict=True)), threads
+            )
+            live = [game for game, over in zip(live, list(turns), strict=True) if not over]
+        return [Episode(game.seed, game.outcome, game.steps if explore else []) for game in games]
 
     def rate(self, policy: nn.Module, steps: Sequence[Any]) -> Rating:
         logits, value = self._logits(policy, [step[:-1] for step in steps])
@@ -124,11 +120,44 @@ class GridAgent(Agent):
         return Rating(choice.log_prob(cells)[:, None], choice.entropy(), value)
 
     def _logits(self, policy: nn.Module, states: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        observer = self._env.observer
         nodes, current, mask = _tensors(policy, *map(np.stack, zip(*states, strict=True)))
-        facts, edges, weight = _tensors(policy, observer.facts, observer.edges, observer.edge_weight)
-        logits, value = policy(facts, nodes, edges, weight, current, self._env.window)
+        if nodes.device not in self._graphs:
+            observer = self._env.observer
+            with torch.inference_mode(False):
+                facts, edges, weight = _tensors(policy, observer.facts, observer.edges, observer.edge_weight)
+                self._graphs[nodes.device] = facts, EdgeGraph(nodes.shape[1], edges, weight)
+        logits, value = policy(*self._graphs[nodes.device], nodes, current, self._env.window)
         return logits.float().masked_fill(~mask, -1e9).flatten(1), value
+
+
+class _Game:
+    """One episode of a copy of the environment."""
+
+    outcome: EpisodeResult
+
+    def __init__(self, env: PlacementEnv, seed: int) -> None:
+        self._env, self.seed, self._random = copy(env), seed, np.random.default_rng(seed)
+        self.steps: list[Any] = []
+        self.left = len(env.placer.grid.order) - env.placer.grid.standing
+        self._see(self._env.reset()[0])
+
+    def _see(self, seen: Observation) -> None:
+        mask = seen["mask"].reshape(MAX_GRID, MAX_GRID)[self._env.window].astype(bool)
+        self.state = seen["nodes"], seen["current"], mask
+
+    def step(self, logits: Floats) -> bool:
+        """Sample a cell and take it. Tell whether the episode is over."""
+        (rows, columns), mask = self._env.window, self.state[-1]
+        # The same noise for every candidate of a search, even one whose logits overflow.
+        noisy = np.nan_to_num(logits).clip(-1e30, 1e30) + self._random.gumbel(size=mask.size)
+        cell = int(np.where(mask.ravel(), noisy, -np.inf).argmax())
+        self.steps.append((*self.state, cell))
+        self.left -= 1
+        row, column = divmod(cell, mask.shape[1])
+        self._see(self._env.step((rows.start + row) * MAX_GRID + columns.start + column)[0])
+        if self._env.outcome is not None:
+            self.outcome = self._env.outcome
+        return self._env.outcome is not None
 
 
 def _tensors(policy: nn.Module, *arrays: Any) -> list[Tensor]:

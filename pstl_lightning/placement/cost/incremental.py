@@ -2,16 +2,33 @@
 
 The mean of the k largest values equals ``t + sum(max(value - t, 0)) / k`` when ``t`` is the k-th largest,
 and is less for no other ``t``. With ``t`` held for a while, a move's cost is a sum over the cells it touches.
+
+Most moves fail, so each is judged in three steps that cost more and more: by the macros' own area, then by
+their wires at a fixed toll per cell, and only then by the congestion that those wires really cause.
 """
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from pstl_lightning.placement.buckets import Buckets, file_macro, trade
 from pstl_lightning.placement.compiled import kernel
-from pstl_lightning.placement.cost.maps import DENSITY, Scratch, add_macro, add_net, empty_into, smooth_wires
-from pstl_lightning.placement.cost.proxy import locate_pin, net_length
+from pstl_lightning.placement.cost.maps import (
+    DENSITY,
+    Scratch,
+    add_macro,
+    empty_into,
+    lines_of,
+    sharing_lines,
+    smooth_wires,
+)
+from pstl_lightning.placement.cost.routes import Bytes, Routes, add_route, locate_pin, net_length, route, toll
 from pstl_lightning.placement.design import Bools, Canvas, Floats, Ints, Keepouts, Nets
 from pstl_lightning.placement.legality import collides, on_blockage
-from pstl_lightning.placement.rollout import trade
+
+Indices = NDArray[np.uint32]
+_TOUCHED, _REROUTED = 1, 2
 
 
 class Circuit(NamedTuple):
@@ -21,12 +38,11 @@ class Circuit(NamedTuple):
     keepouts: Keepouts
     nets: Nets
     price: Floats  # of a micron of each net
-    net_of_pin: Ints
+    net_of_pin: Indices
     start: Ints
-    pins: Ints
+    pins: Indices
     outline: Floats
     is_hard: Bools
-    hard: Ints
     low: Floats
     high: Floats
 
@@ -34,12 +50,14 @@ class Circuit(NamedTuple):
 class State(NamedTuple):
     position: Floats
     maps: Floats
-    cells: Ints
+    routes: Routes
+    buckets: Buckets
     lengths: Floats
-    trial_cells: Ints
-    trial_lengths: Floats
-    touched: Ints  # the nets of the move at hand
-    mark: Ints  # per net: 0 untouched, 1 touched, 2 with a pin in another cell
+    tolls: Floats  # (direction, line, cell): see toll
+    paid: Floats  # each net's toll
+    trial: Floats  # (nets, 2): length and toll
+    touched: Indices  # the nets of the move at hand
+    mark: Bytes  # per net: _TOUCHED, and _REROUTED if a pin is in another cell
     before: Floats  # (2, 2): where the moved macros stood
 
 
@@ -60,32 +78,52 @@ class Hinge(NamedTuple):
 
 
 @kernel
+def set_tolls(circuit: Circuit, state: State, hinge: Hinge) -> None:
+    """Charge each cell what one more wire through it would now cost."""
+    for direction in range(2):
+        lines, cells, tracks = lines_of(circuit.canvas, direction)
+        level, steepness = hinge.level[direction], 0.5 / hinge.width[direction]
+        for line in range(lines):
+            first, last = sharing_lines(circuit.canvas, line, lines)
+            price = hinge.price[direction] / ((last - first) * tracks)
+            for cell in range(cells):
+                slope = 0.0
+                for near in range(first, last):
+                    slope += min(max((state.maps[direction, near, cell] - level) * steepness + 0.5, 0.0), 1.0)
+                state.tolls[direction, line, cell + 1] = state.tolls[direction, line, cell] + price * slope
+    for net in range(len(state.paid)):
+        state.paid[net] = toll(state.tolls, state.routes, circuit.nets, net, state.routes.current[net])
+
+
+@kernel
 def try_moves(
-    circuit: Circuit, state: State, scratch: Scratch, hinge: Hinge, moves: Moves, hope: float
+    circuit: Circuit, state: State, scratch: Scratch, hinge: Hinge, moves: Moves, hope: Floats, doubt: float
 ) -> None:
     """Keep each move that is legal and raises the cost by less than its allowance.
 
-    A move that is ``hope`` over its allowance before routing, which takes most of the time, is not routed.
+    ``hope`` is the most that each node's wires are expected to gain per micron, and ``doubt`` the error that
+    is granted to the tolls.
     """
     for move in range(len(moves.nodes)):
-        nodes = moves.nodes[move, : 1 if moves.nodes[move, 1] < 0 else 2]
-        keep = _displace(circuit, state, nodes, moves.shift[move])
-        touched = 0
+        nodes, allowance = moves.nodes[move, : 1 if moves.nodes[move, 1] < 0 else 2], moves.allowance[move]
+        keep, touched = _displace(circuit, state, nodes, moves.shift[move]), 0
         if keep:
-            _move_macros(circuit, state, scratch, nodes)
-            rise = _rise(state.maps, scratch, hinge, DENSITY)
-            keep = rise < moves.allowance[move] + 2 * hope
+            hoped = _move_macros(circuit, state, scratch, nodes, hope)
+            denser = _rise(state.maps, scratch, hinge, DENSITY, DENSITY + 1)
+            congested = _rise(state.maps, scratch, hinge, 0, DENSITY)
+            keep = denser + congested < allowance + hoped
             if keep:
-                touched, longer = _measure_nets(circuit, state, nodes)
-                rise += longer
-                keep = rise < moves.allowance[move] + hope
-            if keep:
-                _reroute(circuit, state, scratch, touched)
-                for direction in range(2):
-                    rise += _rise(state.maps, scratch, hinge, direction)
-                keep = rise < moves.allowance[move]
+                touched = _move_pins(circuit, state, nodes)
+                longer, dearer, rerouted = _try_nets(circuit, state, touched)
+                keep = denser + longer + congested + dearer < allowance + doubt
+                if keep and rerouted:
+                    _reroute(circuit, state, scratch, touched)
+                    congested = _rise(state.maps, scratch, hinge, 0, DENSITY)
+                keep = keep and denser + longer + congested < allowance
             empty_into(scratch, state.maps, keep)
-        _settle(circuit, state, nodes, touched, keep)
+        if not keep:
+            _take_back(circuit, state, nodes, touched > 0)
+        _settle(state, touched, keep)
 
 
 @kernel
@@ -99,59 +137,76 @@ def _displace(circuit: Circuit, state: State, nodes: Ints, shift: Floats) -> boo
         for axis in range(2):
             moved = position[node, axis] + (shift[axis] if index == 0 else 0.0)
             position[node, axis] = min(max(moved, circuit.low[node, axis]), circuit.high[node, axis])
+        if circuit.is_hard[node]:
+            file_macro(state.buckets, position, node)
     for index in range(len(nodes)):
         node = nodes[index]
+        x, y = position[node, 0], position[node, 1]
         if circuit.is_hard[node]:
-            if collides(circuit.canvas, circuit.keepouts, circuit.outline, position, circuit.hard, node):
+            if collides(
+                circuit.canvas, circuit.keepouts, circuit.outline, position, state.buckets, node, x, y
+            ):
                 return False
-        elif on_blockage(circuit.keepouts, position[node, 0], position[node, 1], 0.0, 0.0, 1.0):
+        elif on_blockage(circuit.keepouts, x, y, 0.0, 0.0, 1.0):
             return False
     return True
 
 
 @kernel
-def _move_macros(circuit: Circuit, state: State, scratch: Scratch, nodes: Ints) -> None:
-    for half in range(2 * len(nodes)):
-        node, arriving = nodes[half // 2], half % 2
-        x = state.position[node, 0] if arriving else state.before[half // 2, 0]
-        y = state.position[node, 1] if arriving else state.before[half // 2, 1]
-        width, height = circuit.outline[node, 0], circuit.outline[node, 1]
-        add_macro(scratch, circuit.canvas, x, y, width, height, circuit.is_hard[node], 2.0 * arriving - 1)
+def _move_macros(circuit: Circuit, state: State, scratch: Scratch, nodes: Ints, hope: Floats) -> float:
+    """Move their areas in the scratch's maps. Return what their wires may gain."""
+    hoped = 0.0
+    for index in range(len(nodes)):
+        node = nodes[index]
+        width, height, x, y = circuit.outline[node, 0], circuit.outline[node, 1], 0.0, 0.0
+        for arriving in range(2):
+            x = state.position[node, 0] if arriving else state.before[index, 0]
+            y = state.position[node, 1] if arriving else state.before[index, 1]
+            add_macro(scratch, circuit.canvas, x, y, width, height, circuit.is_hard[node], 2.0 * arriving - 1)
+        hoped += hope[node] * (abs(x - state.before[index, 0]) + abs(y - state.before[index, 1]))
+    return hoped
 
 
 @kernel
-def _measure_nets(circuit: Circuit, state: State, nodes: Ints) -> tuple[int, float]:
-    """List the nets of ``nodes``; return their count and the rise in wirelength cost."""
-    touched, rise = 0, 0.0
+def _move_pins(circuit: Circuit, state: State, nodes: Ints) -> int:
+    """Mark and list the nets of ``nodes``. Return how many are new to the list."""
+    touched = 0
     for index in range(len(nodes)):
-        for entry in range(circuit.start[nodes[index]], circuit.start[nodes[index] + 1]):
+        node = nodes[index]
+        x, y = state.position[node, 0], state.position[node, 1]
+        for entry in range(circuit.start[node], circuit.start[node + 1]):
             pin = circuit.pins[entry]
-            net = circuit.net_of_pin[pin]
-            if state.mark[net] == 0:
-                state.mark[net], state.touched[touched] = 1, net
-                touched += 1
-                state.trial_lengths[net] = net_length(circuit.nets, state.position, net)
-                rise += circuit.price[net] * (state.trial_lengths[net] - state.lengths[net])
-            locate_pin(circuit.canvas, circuit.nets, state.position, pin, state.trial_cells)
-            if (
-                state.trial_cells[pin, 0] != state.cells[pin, 0]
-                or state.trial_cells[pin, 1] != state.cells[pin, 1]
-            ):
-                state.mark[net] = 2
-    return touched, rise
+            state.touched[touched] = net = circuit.net_of_pin[pin]
+            touched += state.mark[net] == 0
+            state.mark[net] |= _TOUCHED + _REROUTED * locate_pin(
+                state.routes, circuit.canvas, circuit.nets, pin, x, y
+            )
+    return touched
+
+
+@kernel
+def _try_nets(circuit: Circuit, state: State, touched: int) -> tuple[float, float, bool]:
+    """Return the rise in wirelength cost and in tolls, and whether any net takes another route."""
+    nets, routes, longer, dearer, rerouted = circuit.nets, state.routes, 0.0, 0.0, False
+    for index in range(touched):
+        net = state.touched[index]
+        state.trial[net, 0] = net_length(routes, nets, net)
+        longer += circuit.price[net] * (state.trial[net, 0] - state.lengths[net])
+        if state.mark[net] & _REROUTED:
+            spare, rerouted = 1 - routes.current[net], True
+            route(routes, nets, net, spare)
+            state.trial[net, 1] = toll(state.tolls, routes, nets, net, spare)
+            dearer += state.trial[net, 1] - state.paid[net]
+    return longer, dearer, rerouted
 
 
 @kernel
 def _reroute(circuit: Circuit, state: State, scratch: Scratch, touched: int) -> None:
-    nets = circuit.nets
-    for side in range(2):
-        cells, sign = (state.trial_cells, 1.0) if side else (state.cells, -1.0)
-        for index in range(touched):
-            net = state.touched[index]
-            if state.mark[net] == 2:
-                add_net(
-                    scratch, cells, nets.start[net], nets.start[net + 1], sign * max(nets.weight[net], 1.0)
-                )
+    for index in range(touched):
+        net = state.touched[index]
+        for which in range(2 if state.mark[net] & _REROUTED else 0):
+            sign = -1.0 if which == state.routes.current[net] else 1.0
+            add_route(scratch, state.routes, circuit.nets, net, which, sign)
     smooth_wires(scratch, circuit.canvas)
 
 
@@ -163,28 +218,39 @@ def _excess(value: float, width: float) -> float:
 
 
 @kernel
-def _rise(maps: Floats, scratch: Scratch, hinge: Hinge, layer: int) -> float:
-    level, width, rise = hinge.level[layer], hinge.width[layer], 0.0
-    for line in range(maps.shape[1]):
-        for cell in range(scratch.span[layer, line, 0], scratch.span[layer, line, 1]):
-            value = maps[layer, line, cell] - level
-            rise += _excess(value + scratch.maps[layer, line, cell], width) - _excess(value, width)
-    return float(rise * hinge.price[layer])
+def _rise(maps: Floats, scratch: Scratch, hinge: Hinge, first: int, last: int) -> float:
+    """Return what the scratch's layers from ``first`` to before ``last`` add to the cost."""
+    total = 0.0
+    for layer in range(first, last):
+        level, width, rise = hinge.level[layer], hinge.width[layer], 0.0
+        for line in range(scratch.lines[layer, 0], scratch.lines[layer, 1]):
+            for cell in range(scratch.span[layer, line, 0], scratch.span[layer, line, 1]):
+                value = maps[layer, line, cell] - level
+                rise += _excess(value + scratch.maps[layer, line, cell], width) - _excess(value, width)
+        total += rise * hinge.price[layer]
+    return total
 
 
 @kernel
-def _settle(circuit: Circuit, state: State, nodes: Ints, touched: int, keep: bool) -> None:
-    """Make the trial the state, or the state the trial."""
+def _take_back(circuit: Circuit, state: State, nodes: Ints, pins_moved: bool) -> None:
+    for index in range(len(nodes)):
+        node, x, y = nodes[index], state.before[index, 0], state.before[index, 1]
+        state.position[node, 0], state.position[node, 1] = x, y
+        if circuit.is_hard[node]:
+            file_macro(state.buckets, state.position, node)
+        for entry in range(circuit.start[node], circuit.start[node + 1] if pins_moved else 0):
+            locate_pin(state.routes, circuit.canvas, circuit.nets, circuit.pins[entry], x, y)
+
+
+@kernel
+def _settle(state: State, touched: int, keep: bool) -> None:
     for index in range(touched):
         net = state.touched[index]
-        state.mark[net] = 0
         if keep:
-            state.lengths[net] = state.trial_lengths[net]
-    winner, loser = (state.trial_cells, state.cells) if keep else (state.cells, state.trial_cells)
-    for index in range(len(nodes)):
-        node = nodes[index]
-        if not keep:
-            state.position[node, 0], state.position[node, 1] = state.before[index, 0], state.before[index, 1]
-        for entry in range(circuit.start[node], circuit.start[node + 1] if touched else 0):
-            pin = circuit.pins[entry]
-            loser[pin, 0], loser[pin, 1] = winner[pin, 0], winner[pin, 1]
+            state.lengths[net] = state.trial[net, 0]
+            if state.mark[net] & _REROUTED:
+                state.paid[net], state.routes.current[net] = (
+                    state.trial[net, 1],
+                    1 - state.routes.current[net],
+                )
+        state.mark[net] = 0

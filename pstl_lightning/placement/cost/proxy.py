@@ -11,12 +11,11 @@ from pstl_lightning.placement.cost.maps import (
     VERTICAL,
     Scratch,
     add_macro,
-    add_net,
-    cell_of,
     new_scratch,
     smooth_wires,
 )
-from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Ints, Nets
+from pstl_lightning.placement.cost.routes import Routes, add_route, locate_pin, net_length, new_routes, route
+from pstl_lightning.placement.design import Bools, Canvas, Design, Floats, Nets
 
 DENSITY_WEIGHT = CONGESTION_WEIGHT = 0.5
 
@@ -33,7 +32,7 @@ class Survey(NamedTuple):
 
     canvas: Canvas
     maps: Floats  # laid out as Scratch.maps
-    cells: Ints  # (pins, 2): each pin's column and row
+    routes: Routes
     lengths: Floats  # each net's half perimeter
 
     @property
@@ -51,12 +50,12 @@ class Survey(NamedTuple):
 def survey(design: Design, position: Floats) -> Survey:
     netlist, scratch = design.netlist, new_scratch(design.canvas)
     nets = netlist.turned_nets
-    cells, lengths = np.empty((len(nets.node), 2), dtype=np.int64), np.empty(len(nets.weight))
+    routes, lengths = new_routes(nets), np.empty(len(nets.weight))
     if position.shape != netlist.size.shape or not np.isfinite(position).all():
         raise ValueError(f"{design.name} needs a finite x and y for each of its {len(netlist.names)} nodes.")
     position = np.ascontiguousarray(position, dtype=np.float64)
-    _survey(scratch, design.canvas, nets, netlist.outline, netlist.hard, position, cells, lengths)
-    found = Survey(design.canvas, scratch.maps, cells, lengths)
+    _survey(scratch, design.canvas, nets, netlist.outline, netlist.hard, position, routes, lengths)
+    found = Survey(design.canvas, scratch.maps, routes, lengths)
     found.density[:] += design.blocked
     return found
 
@@ -89,25 +88,6 @@ def worst(values: Floats, one_in: int) -> Floats:
 
 
 @kernel
-def net_length(nets: Nets, position: Floats, net: int) -> float:
-    left = bottom = np.inf
-    right = top = -np.inf
-    for pin in range(nets.start[net], nets.start[net + 1]):
-        x = position[nets.node[pin], 0] + nets.offset[pin, 0]
-        y = position[nets.node[pin], 1] + nets.offset[pin, 1]
-        left, right, bottom, top = min(left, x), max(right, x), min(bottom, y), max(top, y)
-    return right - left + top - bottom
-
-
-@kernel
-def locate_pin(canvas: Canvas, nets: Nets, position: Floats, pin: int, cells: Ints) -> None:
-    x = position[nets.node[pin], 0] + nets.offset[pin, 0]
-    y = position[nets.node[pin], 1] + nets.offset[pin, 1]
-    cells[pin, 0] = cell_of(x, canvas.width / canvas.columns, canvas.columns)
-    cells[pin, 1] = cell_of(y, canvas.height / canvas.rows, canvas.rows)
-
-
-@kernel
 def _survey(
     scratch: Scratch,
     canvas: Canvas,
@@ -115,14 +95,15 @@ def _survey(
     outline: Floats,
     hard: Bools,
     position: Floats,
-    cells: Ints,
+    routes: Routes,
     lengths: Floats,
 ) -> None:
-    for pin in range(len(cells)):
-        locate_pin(canvas, nets, position, pin, cells)
+    for pin in range(len(nets.node)):
+        locate_pin(routes, canvas, nets, pin, position[nets.node[pin], 0], position[nets.node[pin], 1])
     for net in range(len(lengths)):
-        lengths[net] = net_length(nets, position, net)
-        add_net(scratch, cells, nets.start[net], nets.start[net + 1], max(nets.weight[net], 1.0))
+        lengths[net] = net_length(routes, nets, net)
+        route(routes, nets, net, 0)
+        add_route(scratch, routes, nets, net, 0, 1.0)
     smooth_wires(scratch, canvas)
     for node in range(len(position)):
         x, y = position[node, 0], position[node, 1]

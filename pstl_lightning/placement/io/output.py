@@ -1,10 +1,9 @@
-"""Polish the best placement of a design, and write it with its pictures."""
+"""Write a placement with its pictures, and sum up a run."""
 
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pstl_lightning.errors import InputError
 from pstl_lightning.files import write_csv
 from pstl_lightning.placement.cost.proxy import proxy_cost
 from pstl_lightning.placement.design import Design, Floats
@@ -13,16 +12,6 @@ from pstl_lightning.placement.io.bookshelf import write_pl
 from pstl_lightning.placement.io.pictures import draw_curves, draw_placement
 from pstl_lightning.placement.io.plc import write_plc
 from pstl_lightning.placement.legality import verdict
-from pstl_lightning.placement.placers.annealing import polish
-
-
-def polished_best(design: Design, log: EpisodeLog, sweeps: int, seed: int) -> Floats:
-    if log.best is None:
-        raise InputError(
-            f"All {len(log.played)} episodes on {design.name} ran out of cells, so there is no placement. "
-            "Raise model.episodes, or set model.policy to maps, which packs the macros when it must."
-        )
-    return polish(design, log.best, sweeps, seed)
 
 
 def write_placement(folder: Path, design: Design, position: Floats, log: EpisodeLog) -> dict[str, Any]:

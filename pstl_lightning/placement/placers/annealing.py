@@ -1,10 +1,13 @@
 """Polish a legal placement by simulated annealing on the proxy cost. Hard macros may leave the grid."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
-from scipy.spatial import KDTree
 
 from pstl_lightning.messages import tracked
-from pstl_lightning.placement.cost.incremental import Circuit, Hinge, Moves, State, try_moves
+from pstl_lightning.placement.buckets import file_macro, new_buckets
+from pstl_lightning.placement.cost.incremental import Circuit, Hinge, State, set_tolls, try_moves
 from pstl_lightning.placement.cost.maps import new_scratch
 from pstl_lightning.placement.cost.proxy import (
     CONGESTION_WEIGHT,
@@ -15,83 +18,111 @@ from pstl_lightning.placement.cost.proxy import (
     wirelength_scale,
     worst,
 )
-from pstl_lightning.placement.design import Design, Floats, Ints
+from pstl_lightning.placement.design import Design, Floats
+from pstl_lightning.placement.placers.moves import MoveDrawer
+from pstl_lightning.placement.threads import in_threads
 
-SWEEPS_PER_ROUND = 4
-NEIGHBOURS = 12
-TRADES = 0.15
-SHORTEST, LONGEST = 0.1, 2.5  # shifts, in grid cells
-# In units of the cost per movable macro: the first and last temperature, and what routing may win back.
-TEMPERATURE = (0.2, 0.003)
-HOPE = 0.4
-# Of the worst cells' level, first and last: cells just below it cost a little too, which guides the moves.
-ROUNDING = (0.15, 0.02)
+# A round has this many moves per macro, and at least this many in all, so that setting it up costs little.
+SWEEPS_PER_ROUND, LEAST_MOVES = 4, 2000
+MOVES_PER_REPORT = 500_000
+# Each pair is a first and a last value, with a geometric series between them.
+TEMPERATURE = (0.25, 0.0025)  # in units of the cost per movable macro
+# Of the worst cells' level: cells just below it cost a little too, which guides the moves.
+CONGESTION_ROUNDING, DENSITY_ROUNDING = (0.17, 0.025), (0.09, 0.015)
+# Congestion is the hardest part to mend late, so at first it counts for more than it will.
+CONGESTION_EMPHASIS, DENSITY_EMPHASIS = (2.0, 1.0), (0.85, 1.0)
+# What a move's wires may gain, in multiples of their mean price; and the tolls' error, in temperatures.
+HOPE, DOUBT = 1.2, 0.5
+# A sweep takes time for each pin, and for each macro as long as for a few pins. Few macros settle sooner.
+_USUAL_WORK, _PINS_PER_MACRO, _SWEEPS_PER_MACRO = 1_400_000_000, 5, 60
 
 
-def polish(design: Design, position: Floats, sweeps: int, seed: int) -> Floats:
-    """Return a legal placement that costs no more than ``position``, after ``sweeps`` tries per macro."""
-    movable = np.flatnonzero(~design.netlist.fixed)
-    rounds = -(-sweeps // SWEEPS_PER_ROUND) if len(movable) else 0
-    random, circuit, scratch = np.random.default_rng(seed), _circuit(design), new_scratch(design.canvas)
-    found = survey(design, position)
-    nets = len(found.lengths)
-    state = State(
-        position.copy(),
-        found.maps,
-        found.cells,
-        found.lengths,
-        trial_cells=found.cells.copy(),
-        trial_lengths=np.zeros(nets),
-        touched=np.zeros(nets, dtype=np.int64),
-        mark=np.zeros(nets, dtype=np.int64),
-        before=np.zeros((2, 2)),
-    )
-    best, least = position, cost_of(design, found).proxy
-    share = least / max(len(movable), 1)
-    temperatures, roundings = np.geomspace(*TEMPERATURE, rounds) * share, np.geomspace(*ROUNDING, rounds)
-    for temperature, rounding in tracked(zip(temperatures, roundings, strict=True), "Polishing", rounds):
-        moves = _draw_moves(design, state.position, movable, temperature, random)
-        try_moves(circuit, state, scratch, _hinge(found, rounding), moves, HOPE * share)
-        # The moves keep the arrays of found up to date.
-        if (cost := cost_of(design, found).proxy) < least:
-            best, least = state.position.copy(), cost
-    return best
+def usual_sweeps(design: Design) -> int:
+    """Return the moves per macro that take about two minutes, or fewer if the design is small."""
+    work = len(design.netlist.nets.node) + _PINS_PER_MACRO * int((~design.netlist.fixed).sum())
+    return min(_USUAL_WORK // work, _SWEEPS_PER_MACRO * int((~design.netlist.fixed).sum()))
+
+
+def polish(
+    design: Design, position: Floats, sweeps: int, seeds: Sequence[int], threads: int = 1
+) -> list[Floats]:
+    """Return for each seed a legal placement that costs no more than ``position``.
+
+    Each tries ``sweeps`` moves per macro. The number of ``threads`` changes no result.
+    """
+    macros = int((~design.netlist.fixed).sum())
+    if not sweeps * macros:
+        return [position for _ in seeds]
+    rounds = -(-sweeps * macros // max(SWEEPS_PER_ROUND * macros, min(LEAST_MOVES, sweeps * macros // 25)))
+    circuit = _circuit(design)
+    chains = [_Chain(design, circuit, position, -(-sweeps * macros // rounds), seed) for seed in seeds]
+    # The threads meet now and then, so that progress shows and Ctrl-C is heard.
+    parts = np.array_split(np.linspace(0, 1, rounds), -(-sweeps * macros // MOVES_PER_REPORT))
+    for part in tracked(parts if chains else [], "Polishing"):
+        list(in_threads(partial(_Chain.advance, stages=part), chains, threads))
+    return [chain.best for chain in chains]
+
+
+class _Chain:
+    """One polish, and the best placement that it has passed."""
+
+    def __init__(self, design: Design, circuit: Circuit, position: Floats, moves: int, seed: int) -> None:
+        self._design, self._circuit, self._moves = design, circuit, moves
+        self._drawer, self._scratch = MoveDrawer(design, seed), new_scratch(design.canvas)
+        self._found = found = survey(design, position)
+        count, nets = len(found.lengths), circuit.nets
+        self._state = State(
+            position.copy(),
+            found.maps,
+            found.routes,
+            new_buckets(design),
+            found.lengths,
+            tolls=np.zeros_like(self._scratch.steps),
+            paid=np.zeros(count),
+            trial=np.zeros((count, 2)),
+            touched=np.zeros(count + 1, dtype=np.uint32),
+            mark=np.zeros(count, dtype=np.uint8),
+            before=np.zeros((2, 2)),
+        )
+        for node in np.flatnonzero(design.netlist.hard):
+            file_macro(self._state.buckets, self._state.position, node)
+        self._wires = np.bincount(nets.node, nets.weight[nets.net_of_pin], len(position)).astype(np.float64)
+        self.best, self._least = position, cost_of(design, found).proxy
+        self._unit = self._least / (~design.netlist.fixed).sum()
+
+    def advance(self, stages: Floats) -> None:
+        """Take a round at each of these points of the schedule, which runs from 0 to 1."""
+        design, state, canvas = self._design, self._state, self._design.canvas
+        for stage in stages:
+            temperature, hinge = _at(TEMPERATURE, stage) * self._unit, _hinge(self._found, stage)
+            set_tolls(self._circuit, state, hinge)
+            toll = state.tolls.max(axis=2).sum() / (2 * canvas.rows * canvas.columns * canvas.pitch.mean())
+            hope = self._wires * HOPE * (wirelength_scale(design) + toll)
+            moves = self._drawer.draw(state.position, self._moves, temperature)
+            try_moves(self._circuit, state, self._scratch, hinge, moves, hope, DOUBT * temperature)
+            # The moves keep the survey's arrays up to date.
+            if (cost := cost_of(design, self._found).proxy) < self._least:
+                self.best, self._least = state.position.copy(), cost
+
+
+def _at(ends: tuple[float, float], stage: float) -> float:
+    return float(ends[0] * (ends[1] / ends[0]) ** stage)
 
 
 def _circuit(design: Design) -> Circuit:
     netlist = design.netlist
-    nets = netlist.turned_nets
-    pins = np.argsort(nets.node, kind="stable")
+    nets, net_of_pin = netlist.turned_nets, netlist.nets.net_of_pin.astype(np.uint32)
+    # Nets of one size follow each other, so that the processor foresees their loops.
+    pins = np.lexsort((np.diff(nets.start)[net_of_pin], nets.node)).astype(np.uint32)
     start = np.searchsorted(nets.node[pins], np.arange(len(netlist.names) + 1))
-    price = nets.weight * wirelength_scale(design)
-    macros = netlist.outline, netlist.hard, np.flatnonzero(netlist.hard)
-    wires = nets, price, nets.net_of_pin, start, pins
-    return Circuit(design.canvas, design.keepouts, *wires, *macros, *design.bounds)
+    wires = nets, nets.weight * wirelength_scale(design), net_of_pin, start, pins
+    return Circuit(design.canvas, design.keepouts, *wires, netlist.outline, netlist.hard, *design.bounds)
 
 
-def _hinge(found: Survey, rounding: float) -> Hinge:
+def _hinge(found: Survey, stage: float) -> Hinge:
     congested, dense = worst(found.congestion, 20), worst(found.density, 10)
     level = np.array([congested[0], congested[0], dense[0]])
-    price = [CONGESTION_WEIGHT / len(congested)] * 2 + [DENSITY_WEIGHT * 0.5 / len(dense)]
-    return Hinge(level, rounding * np.maximum(level, 0.01), np.array(price))
-
-
-def _draw_moves(
-    design: Design, position: Floats, movable: Ints, temperature: float, random: np.random.Generator
-) -> Moves:
-    """Draw shifts of every scale, some along one axis only, and trades with a near macro of the same kind."""
-    count = SWEEPS_PER_ROUND * len(movable)
-    first, second = random.choice(movable, count), np.full(count, -1)
-    trading = random.random(count) < TRADES
-    for hard in (True, False):
-        peers = movable[design.netlist.hard[movable] == hard]
-        if len(peers) > 1:
-            chosen = trading & (design.netlist.hard[first] == hard)
-            near = KDTree(position[peers]).query(position[peers], min(NEIGHBOURS + 1, len(peers)))[1]
-            rank = random.integers(1, near.shape[1], chosen.sum())
-            second[chosen] = peers[near[np.searchsorted(peers, first[chosen]), rank]]
-    reach = SHORTEST * (LONGEST / SHORTEST) ** random.random((count, 1)) * (second < 0)[:, None]
-    axes = np.array([(1, 0), (0, 1), (1, 1)])[random.integers(3, size=count)]
-    shift = random.standard_normal((count, 2)) * reach * axes * design.canvas.pitch
-    second[second == first] = -1
-    return Moves(np.stack([first, second], axis=1), shift, random.exponential(temperature, count))
+    rounding = [_at(CONGESTION_ROUNDING, stage)] * 2 + [_at(DENSITY_ROUNDING, stage)]
+    price = [_at(CONGESTION_EMPHASIS, stage) * CONGESTION_WEIGHT / len(congested)] * 2
+    price += [_at(DENSITY_EMPHASIS, stage) * DENSITY_WEIGHT * 0.5 / len(dense)]
+    return Hinge(level, np.maximum(level, 0.01) * rounding, np.array(price))

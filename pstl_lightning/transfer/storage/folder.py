@@ -96,6 +96,10 @@ def keep_choices(config: Config) -> None:
             options.method = stored.get("method")
         if options.rate_factors is None and stored["rate_factors"] == [1.0]:
             options.rate_factors = [1.0]
+        chosen = stored["model"].get("init_args", {}) if isinstance(stored.get("model"), dict) else {}
+        for name, value in chosen.items():
+            if options.model.get(f"init_args.{name}", value) is None and isinstance(value, int):
+                options.model.init_args[name] = value
 
 
 def check_data(folder: Path, seed: int, fingerprints: dict[str, str]) -> None:

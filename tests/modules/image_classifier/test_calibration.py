@@ -68,7 +68,7 @@ def weights(path):
     return torch.load(path, weights_only=True)["state_dict"]
 
 
-def test_calibrating_changes_only_the_probabilities(tmp_path, monkeypatch):
+def test_calibrating_changes_only_the_probabilities(tmp_path, monkeypatch, on_cpu):
     runs, out = compare(tmp_path / "with"), tmp_path / "with/out"
     monkeypatch.setattr(ImageClassifier, "end_method", lambda *_: False)
     plain = compare(tmp_path / "without")

@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from pstl_lightning import Greedy, ParameterSearch, Subspace, cli
 from pstl_lightning.datamodules.netlist import NetlistDataModule
 from pstl_lightning.errors import InputError
+from pstl_lightning.modules.macro_placer import episode_budget
 from pstl_lightning.modules.macro_placer.module import MacroPlacer
 from pstl_lightning.placement import score_files
 from tests.chip_samples import sample, write_bookshelf
@@ -91,8 +92,9 @@ def test_the_reported_cost_is_that_of_the_written_file(compared):
         assert (int(last["episodes"]), float(last["best"])) == (row["episodes"], row["before_polish"])
 
 
-def test_predict_gives_the_placement_of_the_run(compared, tmp_path):
+def test_predict_gives_the_placement_of_the_run_without_polishing_again(compared, tmp_path, monkeypatch):
     folder, rows = compared
+    monkeypatch.delattr(episode_budget, "polish")
     checkpoint = folder / "all" / rows[0]["checkpoint"]
     cli.main(
         [
@@ -188,6 +190,31 @@ def test_the_thesis_policy_is_searched_on_several_designs_with_odd_names(tmp_pat
     assert any("more than its 3 episodes" in note for note in row["notes"])
 
 
+@pytest.mark.parametrize("strategy", ["Greedy", "Subspace"])
+def test_a_small_budget_leaves_pstl_room_for_every_stage(tmp_path, strategy):
+    config = write_config(tmp_path, episodes=80, start_ups=48)
+    stages = ["--method", "pstl", "--search", strategy, "--stages.search", "{max_epochs: 25}"]
+    (row,) = run("fit", config, tmp_path / "run", *stages)
+    curves = json.loads((tmp_path / "run" / row["stages"]["target"] / "stage.json").read_text())["curves"]
+    assert row["episodes"] == 80 and len(curves["target"]) > 1
+
+
+def test_the_best_polish_is_kept_and_other_settings_polish_anew(tmp_path):
+    module, data = MacroPlacer(episodes=2, polish=20), NetlistDataModule(str(sample().write(tmp_path)))
+    data.setup("fit")
+    costs = []
+    for count in (1, 2, 4, 8):
+        module.polishes = count
+        costs.append(module.conclude(data, tmp_path)["test"])
+    assert costs == sorted(costs, reverse=True) and costs[-1] < costs[0]
+
+
+def test_a_resumed_run_keeps_the_polish_that_was_its_default(tmp_path):
+    first = run("fit", write_config(tmp_path, episodes=3), tmp_path / "run", "--method=zero_shot")
+    config = write_config(tmp_path, episodes=3, polish=None)
+    assert run("fit", config, tmp_path / "run", "--resume=true") == first
+
+
 def test_episodes_of_the_source_do_not_count_when_it_is_the_target_too(tmp_path):
     config = write_config(tmp_path, ["source"], episodes=3, source_episodes=30)
     (row,) = run("fit", config, tmp_path / "run", "--method", "zero_shot")
@@ -195,7 +222,7 @@ def test_episodes_of_the_source_do_not_count_when_it_is_the_target_too(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "option", [{"episodes": 0}, {"polish": -1}, {"learning_rate": -1}, {"policy": "best"}]
+    "option", [{"episodes": 0}, {"polish": -1}, {"polishes": 0}, {"learning_rate": -1}, {"policy": "best"}]
 )
 def test_bad_options_are_named(option):
     with pytest.raises(InputError, match=next(iter(option))):

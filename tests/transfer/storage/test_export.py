@@ -126,7 +126,7 @@ def test_a_tapped_model_comes_back_whole_and_timm_refuses_it(capsys):
     "options",
     [("--method=finetune", "--model.learning_rate=1e-3"), ("--method=search", "--model.taps=false")],
 )
-def test_without_moved_taps_timm_loads_the_model_that_predicts(options):
+def test_without_moved_taps_timm_loads_the_model_that_predicts(options, on_cpu):
     fit_images("timm/test_resnet", *options)
     network, table = timm.create_model("test_resnet", num_classes=3).eval(), predicted()
     network.load_state_dict(load_file("out/model.safetensors"))
