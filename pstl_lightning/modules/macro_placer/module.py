@@ -55,7 +55,7 @@ class MacroPlacer(TransferModule):
         start_ups: How many analytical placements the ``maps`` policy screens, an episode each, for the one
             that its episodes start from. They take at most a fifth of the episodes.
         polish: How many moves per macro are tried on the best placement. Time grows in proportion; 0 writes
-            the placement as the policy left it. Default: as many as take about two minutes.
+            the placement as the policy left it. Default: as many as take a minute or two.
         learning_rate: Adam's step size. The default is 0.005 for ``maps`` and 0.0004 for ``thesis``.
         polishes: How many polishes run, of which the best is kept. Threads and ranks share them.
     """

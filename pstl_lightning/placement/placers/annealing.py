@@ -26,19 +26,18 @@ from pstl_lightning.placement.threads import in_threads
 SWEEPS_PER_ROUND, LEAST_MOVES = 4, 2000
 MOVES_PER_REPORT = 500_000
 # Each pair is a first and a last value, with a geometric series between them.
-TEMPERATURE = (0.25, 0.0025)  # in units of the cost per movable macro
+TEMPERATURE = (0.27, 0.003)  # in units of the cost per movable macro
 # Of the worst cells' level: cells just below it cost a little too, which guides the moves.
 CONGESTION_ROUNDING, DENSITY_ROUNDING = (0.17, 0.025), (0.09, 0.015)
-# Congestion is the hardest part to mend late, so at first it counts for more than it will.
-CONGESTION_EMPHASIS, DENSITY_EMPHASIS = (2.0, 1.0), (0.85, 1.0)
+EMPHASIS = (1.4, 1.0)  # Congestion is the hardest part to mend late, so at first it counts for more.
 # What a move's wires may gain, in multiples of their mean price; and the tolls' error, in temperatures.
 HOPE, DOUBT = 1.2, 0.5
 # A sweep takes time for each pin, and for each macro as long as for a few pins. Few macros settle sooner.
-_USUAL_WORK, _PINS_PER_MACRO, _SWEEPS_PER_MACRO = 1_400_000_000, 5, 60
+_USUAL_WORK, _PINS_PER_MACRO, _SWEEPS_PER_MACRO = 1_250_000_000, 2, 60
 
 
 def usual_sweeps(design: Design) -> int:
-    """Return the moves per macro that take about two minutes, or fewer if the design is small."""
+    """Return the moves per macro that take a minute or two, or fewer if the design is small."""
     work = len(design.netlist.nets.node) + _PINS_PER_MACRO * int((~design.netlist.fixed).sum())
     return min(_USUAL_WORK // work, _SWEEPS_PER_MACRO * int((~design.netlist.fixed).sum()))
 
@@ -123,6 +122,6 @@ def _hinge(found: Survey, stage: float) -> Hinge:
     congested, dense = worst(found.congestion, 20), worst(found.density, 10)
     level = np.array([congested[0], congested[0], dense[0]])
     rounding = [_at(CONGESTION_ROUNDING, stage)] * 2 + [_at(DENSITY_ROUNDING, stage)]
-    price = [_at(CONGESTION_EMPHASIS, stage) * CONGESTION_WEIGHT / len(congested)] * 2
-    price += [_at(DENSITY_EMPHASIS, stage) * DENSITY_WEIGHT * 0.5 / len(dense)]
+    price = [_at(EMPHASIS, stage) * CONGESTION_WEIGHT / len(congested)] * 2
+    price += [DENSITY_WEIGHT * 0.5 / len(dense)]
     return Hinge(level, np.maximum(level, 0.01) * rounding, np.array(price))

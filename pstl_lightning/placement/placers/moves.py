@@ -6,7 +6,7 @@ from scipy.spatial import KDTree
 from pstl_lightning.placement.cost.incremental import Moves
 from pstl_lightning.placement.design import Design, Floats
 
-TRADES, JUMPS = 0.18, 0.35  # shares of the moves. Only soft macros jump.
+TRADES, JUMPS = 0.18, 0.4  # shares of the moves. Only soft macros jump.
 NEIGHBOURS, ROUNDS_PER_LOOKUP = 20, 8
 SHORTEST, LONGEST, SCATTER = 0.2, 2.2, 0.3  # in grid cells: shifts, and how near a jump lands
 HARD_SHIFT = 0.7
