@@ -19,8 +19,8 @@ BACKBONES = ["timm/resnet50.a1_in1k", "timm/vit_base_patch16_224.augreg2_in21k_f
 def measure(backbone, method, seed, more):
     options = [*task_options("eurosat", 400, backbone, 224), "--trainer.precision=bf16-mixed", *more]
     torch.cuda.reset_peak_memory_stats()
-    run = records.run(
-        [*options, "--trainer.accelerator=cuda", f"--method={method}", f"--seed_everything={seed}"]
+    [run] = records.runs(
+        ["fit", *options, "--trainer.accelerator=cuda", f"--method={method}", f"--seed_everything={seed}"]
     )
     return {"score": run["test_full"], "seconds": run["seconds"], "peak": torch.cuda.max_memory_allocated()}
 

@@ -76,12 +76,12 @@ def show(title, rows):
         print(f"| {' | '.join(row)} |")
 
 
-def run(options):
-    """Return what one `fit` put in results.json."""
+def runs(arguments):
+    """Return the runs of a `fit` or `compare` in this process, and keep none of its files."""
     with tempfile.TemporaryDirectory() as folder:
-        cli.main(["fit", *options, f"--output={folder}", "--trainer.enable_checkpointing=false"])
+        cli.main([*arguments, f"--output={folder}", "--trainer.enable_checkpointing=false"])
         # Lightning can exit with 0 when it is stopped, and then there are no results to read.
-        return json.loads(Path(folder, "results.json").read_text())["runs"][0]
+        return json.loads(Path(folder, "results.json").read_text())["runs"]
 
 
 def command(arguments, threads=2, root=ROOT):
@@ -104,7 +104,7 @@ def command(arguments, threads=2, root=ROOT):
 def fit(options):
     """Return the scores of one `fit`. Its time is in CPU seconds, which other work disturbs least."""
     cpu, wall = time.process_time(), time.perf_counter()
-    result = run(options)
+    [result] = runs(["fit", *options])
     share = (time.process_time() - cpu) / (time.perf_counter() - wall)
     found = {"score": result["test_full"], "ece": result.get("ece"), "seconds": result["seconds"] * share}
     return {name: round(value, 4) for name, value in found.items() if value is not None}

@@ -45,7 +45,7 @@ def _ctrl_c_works():
 @pytest.fixture
 def on_cpu(monkeypatch):
     """Hide any GPU from Lightning, for a test of exact numbers: a GPU rounds and draws differently."""
-    monkeypatch.setattr("pytorch_lightning.accelerators.CUDAAccelerator.is_available", lambda *_: False)
+    monkeypatch.setattr("lightning_fabric.accelerators.CUDAAccelerator.is_available", lambda *_: False)
 
 
 @pytest.fixture

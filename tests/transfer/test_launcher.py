@@ -7,7 +7,7 @@ def ddp(ranks):
     return "--trainer.devices", ranks, "--trainer.strategy", "ddp", "--trainer.accelerator", "cpu"
 
 
-def test_three_ranks_search_and_score_as_one_does(compared, project):
+def test_three_ranks_search_and_score_as_one_does(compared, project, on_cpu):
     """Neither the 23 validation samples nor the 40 test samples divide by three."""
     source = compared.folder / "all/seed0/source/model.ckpt"
     args = ("--method", "search", "--search", "Greedy", "--source_weights", source)

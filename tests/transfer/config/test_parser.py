@@ -42,7 +42,10 @@ def printed_config(capsys, *args):
         (("--stages.target.devices", 2), "trainer.devices"),
         (("--stages.target.gradient_clip_algorithm", "both"), "both"),
         (("--trainer.accelerator", "abacus"), "abacus"),
-        (("--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.strategy=ddp_spawn"), "--trainer.strategy ddp"),
+        (
+            ("--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.strategy=ddp_spawn"),
+            "--trainer.strategy ddp",
+        ),
         (("--source_weights", "lost.ckpt"), "lost.ckpt"),
         (("--source", "null"), "source_weights"),
         (("--metric", "bleu"), "test_acc"),
