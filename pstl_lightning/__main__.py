@@ -1,4 +1,14 @@
-from pstl_lightning.cli import main
+import gc
+import sys
+from importlib import import_module
+
+from pstl_lightning.cli import TRANSFER_COMMANDS, main
 
 if __name__ == "__main__":
+    if TRANSFER_COMMANDS.intersection(sys.argv[1:2]):
+        # Lightning's imports make a million lasting objects, which the collector would visit again and again.
+        gc.disable()
+        import_module("pytorch_lightning")
+        gc.freeze()
+        gc.enable()
     main()

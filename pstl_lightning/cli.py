@@ -19,13 +19,14 @@ COMMANDS = {
     "export": "Write a checkpoint as safetensors, ONNX or a torch program.",
     "score": "Print a placement's proxy cost, and whether it is legal, as JSON.",
 }
+TRANSFER_COMMANDS = COMMANDS.keys() - {"score"}
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command in ``args`` (default: the command line). Any failure raises ``SystemExit``."""
     args = list(sys.argv[1:] if args is None else args)
     try:
-        if args and args[0] in COMMANDS.keys() - {"score"}:
+        if args and args[0] in TRANSFER_COMMANDS:
             _transfer(args[0], args[1:])
         else:
             _score(args)

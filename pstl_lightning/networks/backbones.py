@@ -1,12 +1,14 @@
 """Image networks by name: this package's own, timm's and torchvision's."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torchvision import models
 
 from pstl_lightning.errors import InputError, enough_memory
@@ -30,6 +32,17 @@ IMAGENET_SENSES = {
     "vehicle": "amphibian liner pirate racer tank",
 }
 """ImageNet's names that others use for other things: its plane is a carpenter's, and its kite a bird."""
+
+
+class _Undrawn(TorchFunctionMode):
+    """Fills with zeros what would be drawn at random, which takes most of the time of building a network."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
+            tensor = args[0] if args else kwargs["tensor"]
+            tensor.detach().zero_()
+            return tensor
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,7 @@ class Backbone(ABC):
     def published_weights(self) -> dict[str, Tensor]:
         """Return the library's pretrained weights, from its cache or its hub."""
         try:
-            with enough_memory(self.name):
+            with enough_memory(self.name), _Undrawn():
                 return dict(self._download().state_dict())
         except InputError:
             raise
@@ -74,10 +87,16 @@ class Backbone(ABC):
                 "connection, give a weights file as source_weights, or set pretrained to false."
             ) from error
 
-    def checked_build(self, num_classes: int) -> nn.Module:
-        """Build the network, and refuse an ``image_size`` that it cannot read."""
-        if self.image_size is None:
-            return self.build(num_classes)
+    def checked_build(self, num_classes: int, drawn: bool = True) -> nn.Module:
+        """Build the network, and refuse an ``image_size`` that it cannot read.
+
+        Without ``drawn`` its random weights are zeros, for a caller that loads others.
+        """
+        with nullcontext() if drawn else _Undrawn():
+            return self.build(num_classes) if self.image_size is None else self._sized(num_classes)
+
+    def _sized(self, num_classes: int) -> nn.Module:
+        assert self.image_size is not None
         try:
             with enough_memory(self.name), torch.no_grad():
                 network = self.build(num_classes).eval()

@@ -3,8 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,7 @@ from pstl_lightning.datamodules.images.pixels import (
 from pstl_lightning.datamodules.images.sets import Indices, digest
 from pstl_lightning.errors import InputError, enough_memory
 from pstl_lightning.networks.preprocessing import Preprocessing
+from pstl_lightning.threads import in_threads
 
 # Naming the formats keeps a mislabelled file from decoders that start other programs, as EPS does.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
@@ -40,27 +40,34 @@ SUFFIXES = frozenset(READABLE.split() + UNREADABLE.split())
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
 CACHE_BYTES = 2**30
+_MOST_THREADS = 8
 
 
 class FilePictures:
     """Image files, each decoded once to check it. Up to 1 GiB of them is kept at the network's size.
 
     Files of one depth share their black and white, so that a dark picture stays dark. A file of several
-    frames is refused, unless ``first_frame`` is set.
+    frames is refused, unless ``first_frame`` is set. Pictures that will not be split need not be
+    ``compared``, and then have no digests, sketches or cache.
     """
 
-    def __init__(self, paths: Sequence[Path], first_frame: bool = False) -> None:
+    def __init__(self, paths: Sequence[Path], first_frame: bool = False, compared: bool = True) -> None:
         self.paths = list(paths)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS applies instead.
-            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-                digests, sketches, found = zip(
-                    *pool.map(lambda path: _scan(path, first_frame), self.paths), strict=True
-                )
-        self.digests, self.sketches = np.array(digests, dtype=np.int64), np.concatenate(sketches)
+            found, marks = zip(
+                *_each(lambda path: _scan(path, first_frame, compared), self.paths), strict=True
+            )
+        if compared:
+            self.digests = np.array([mark[0] for mark in marks], dtype=np.int64)
+            self.sketches = np.concatenate([mark[1] for mark in marks])
         self.extremes = widest(found)
         self._ranges: Ranges = {kind: usual_range(kind, it) or it for kind, it in self.extremes.items()}
         self._cache: dict[tuple[Any, ...], NDArray[np.uint8]] = {}
+        self._room = CACHE_BYTES if compared else 0
+
+    def __len__(self) -> int:
+        return len(self.paths)
 
     def within(self, ranges: Ranges) -> "FilePictures":
         other = copy.copy(self)
@@ -71,20 +78,25 @@ class FilePictures:
         return printable(str(self.paths[index]))
 
     def read(self, indices: Indices, preprocessing: Preprocessing) -> Tensor:
-        images = np.stack([self._fitted(int(index), preprocessing) for index in indices])
+        keys = [(index, preprocessing, *self._ranges.values()) for index in indices.tolist()]
+        missing = [key for key in keys if key not in self._cache]
+        fresh = dict(zip(missing, _each(lambda key: self._fitted(*key[:2]), missing), strict=True))
+        for key, image in fresh.items():
+            if len(self._cache) * image.nbytes < self._room:
+                self._cache[key] = image
+        images = np.stack([fresh[key] if key in fresh else self._cache[key] for key in keys])
         return torch.from_numpy(images).permute(0, 3, 1, 2)
 
     def _fitted(self, index: int, preprocessing: Preprocessing) -> NDArray[np.uint8]:
-        key = (index, preprocessing, *self._ranges.values())
-        image = self._cache.get(key)
-        if image is None:
-            pixels = _decode(self.paths[index], first_frame=True)
-            pixels = to_uint8(pixels, *self._ranges[depth(pixels)])
-            whole = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-            image = np.asarray(preprocessing.fit(whole).convert("RGB"))
-            if len(self._cache) * image.nbytes < CACHE_BYTES:
-                self._cache[key] = image
-        return image
+        pixels = _decode(self.paths[index], first_frame=True)
+        pixels = to_uint8(pixels, *self._ranges[depth(pixels)])
+        whole = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        return np.asarray(preprocessing.fit(whole).convert("RGB"))
+
+
+def _each(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Pillow decodes and resizes without the GIL."""
+    return list(in_threads(work, items, min(_MOST_THREADS, os.cpu_count() or 1)))
 
 
 def printable(name: str) -> str:
@@ -92,7 +104,9 @@ def printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _scan(path: Path, first_frame: bool) -> tuple[int, Sketches, tuple[str, Levels]]:
+def _scan(
+    path: Path, first_frame: bool, compared: bool
+) -> tuple[tuple[str, Levels], tuple[int, Sketches] | None]:
     with enough_memory(f"the image {printable(str(path))}"):
         pixels = _decode(path, first_frame)
         kind = depth(pixels)
@@ -100,8 +114,10 @@ def _scan(path: Path, first_frame: bool) -> tuple[int, Sketches, tuple[str, Leve
             values = FULL_RANGES[BYTES] if kind == BYTES else extremes(pixels)
         except ValueError as error:
             raise _unreadable(path, error) from error
+        if not compared:
+            return (kind, values), None
         image = to_uint8(pixels, *usual_range(kind, values) or (values[0], values[1] + 1e-6))
-        return digest(image), sketch(image[None]), (kind, values)
+        return (kind, values), (digest(image), sketch(image[None]))
 
 
 def _decode(path: Path, first_frame: bool) -> NDArray[Any]:

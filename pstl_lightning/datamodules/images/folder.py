@@ -114,7 +114,9 @@ class ImageFolderDataModule(ImageDataModule):
             paths = images_under(folder) if self._folders.unlabelled else []
             if not self._folders.train and self._tables and self._folders.unlabelled != self._root:
                 paths = [path for path in paths or self._reader.index.paths if path not in self._entries]
-        return ImageSet.unlabelled(str(folder), FilePictures(paths, self.first_frame)) if paths else None
+        if not paths:
+            return None
+        return ImageSet.unlabelled(str(folder), FilePictures(paths, self.first_frame, compared=False))
 
     def train_dataloader(self) -> DataLoader[Sample]:
         loader = super().train_dataloader()

@@ -52,6 +52,8 @@ class Pictures(Protocol):
     def within(self, ranges: Ranges) -> "Pictures":
         """Return the same pictures, read with these values as black and white."""
 
+    def __len__(self) -> int: ...
+
     def name(self, index: int) -> str:
         """Return what ``predict`` calls this image."""
 
@@ -77,7 +79,7 @@ class ImageSet:
 
     @classmethod
     def unlabelled(cls, origin: str, pictures: Pictures) -> "ImageSet":
-        return cls(origin, pictures, np.zeros_like(pictures.digests), ())
+        return cls(origin, pictures, np.zeros(len(pictures), np.int64), ())
 
 
 class ArrayPictures:
@@ -111,6 +113,9 @@ class ArrayPictures:
 
     def read(self, indices: Indices, preprocessing: Preprocessing) -> Tensor:
         return preprocessing.fit(torch.from_numpy(self._opaque(self.pixels[indices])).permute(0, 3, 1, 2))
+
+    def __len__(self) -> int:
+        return len(self.pixels)
 
     def _chunks(self) -> Iterator[NDArray[np.uint8]]:
         step = CHUNK_VALUES // self.pixels[0].size + 1

@@ -47,8 +47,9 @@ def draw_reliability(
         np.histogram(confidence, edges, weights=values.astype(float))[0][counts > 0] / counts[counts > 0]
         for values in (confidence, right)
     )
-    figure = Figure(figsize=(4.6, 5.2), layout="constrained")
+    figure = Figure(figsize=(4.6, 5.2))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+    figure.subplots_adjust(0.16, 0.1, 0.95, 0.92, hspace=0.1)
     top.plot((0, 1), (0, 1), "--", color="grey", linewidth=1, label="as right as it is sure")
     top.vlines(sure, sure, hit, linewidth=1, alpha=0.5)
     areas = 10 + 300 * counts[counts > 0] / counts.sum()

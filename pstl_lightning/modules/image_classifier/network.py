@@ -100,10 +100,10 @@ class ImageNetworkModule(TransferModule):
             matches = describe_matches(classes, self.classes, match_classes(classes, self.classes))
             log.info(f"Classes, against the {len(self.classes)} outputs of the weights: {matches}.")
 
-    def draw_network(self, classes: Sequence[str]) -> None:
-        """Replace the network by one with random weights, drawn from the run's seed."""
+    def draw_network(self, classes: Sequence[str], drawn: bool = True) -> None:
+        """Replace the network by one with random weights from the run's seed, or zeros if not ``drawn``."""
         with seeded("network"):
-            self._take(self.backbone.checked_build(len(classes)))
+            self._take(self.backbone.checked_build(len(classes), drawn))
         self.classes, self._named = list(classes), True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -128,7 +128,7 @@ class ImageNetworkModule(TransferModule):
         self._adopt(saved["backbone"], saved["image_size"], saved.get("preprocessing", {}))
         # A network that fits stays, because a resumed stage has already frozen parts of it.
         if self.backbone != before or len(saved["classes"]) != len(self.classes):
-            self.draw_network(saved["classes"])
+            self.draw_network(saved["classes"], drawn=False)
         self.classes, self._named = list(saved["classes"]), True
         self.trained_on = saved["trained_on"].cpu().numpy()
         self.pixel_ranges = saved.get("pixel_ranges", {})

@@ -26,7 +26,7 @@ def load_network(backbone: Backbone, weights: Mapping[str, Tensor]) -> tuple[nn.
     weights = _with_plain_head(match_names(weights, tensor_names(backbone)), head)
     outputs = len(weights[head[0]]) if head[0] in weights and weights[head[0]].ndim else 0
     with seeded("network"):
-        network = backbone.checked_build(outputs or 1)
+        network = backbone.checked_build(outputs or 1, drawn=not outputs)
     own = network.state_dict()
     problems = [f"they lack {name}" for name in own if name not in weights and (outputs or name not in head)]
     problems += [f"it has no {name}" for name in weights if name not in own]

@@ -15,7 +15,7 @@ from pstl_lightning.placement.design import MAX_GRID, Floats
 from pstl_lightning.placement.environment import Observation, PlacementEnv
 from pstl_lightning.placement.observations import TRAITS, describe
 from pstl_lightning.placement.placer import CONTROLS, FORCE_CONTROLS, EpisodeResult, Placer
-from pstl_lightning.placement.threads import in_threads
+from pstl_lightning.threads import in_threads
 
 # The spread of the exploring noise on every control, and the share in it of each of TRAITS.
 SPREAD = 0.2

@@ -16,9 +16,9 @@ from pstl_lightning.placement.design import Floats
 from pstl_lightning.placement.episode_log import EpisodeLog
 from pstl_lightning.placement.placer import CONTROLS, EpisodeResult, Placer
 from pstl_lightning.placement.placers.annealing import polish, usual_sweeps
-from pstl_lightning.placement.threads import Result, in_threads
 from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.seeding import derive_seed
+from pstl_lightning.threads import Result, in_threads
 
 _ROW = 16  # episodes per row of the curve, outside training
 _MOST_FINALISTS, _TRIAL_SHARE = 24, 0.006  # start-ups that are polished, and with what share of the moves

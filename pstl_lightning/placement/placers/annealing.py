@@ -20,7 +20,7 @@ from pstl_lightning.placement.cost.proxy import (
 )
 from pstl_lightning.placement.design import Design, Floats
 from pstl_lightning.placement.placers.moves import MoveDrawer
-from pstl_lightning.placement.threads import in_threads
+from pstl_lightning.threads import in_threads
 
 # A round has this many moves per macro, and at least this many in all, so that setting it up costs little.
 SWEEPS_PER_ROUND, LEAST_MOVES = 4, 2000

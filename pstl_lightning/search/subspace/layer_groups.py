@@ -79,9 +79,12 @@ class MirroredNoise:
         self.rate, self.pull, self.samples = rate, pull, samples
 
     def form(
-        self, problem: Problem, selection: Selection, spans: Spans, training: ReplayCache
+        self, problem: Problem, selection: Selection, spans: Spans, training: ReplayCache, share: float
     ) -> list[LayerGroup]:
-        """Group the moving layers, adding what ``spans`` lacks. The network holds the starting weights."""
+        """Group the moving layers, adding what ``spans`` lacks. The network holds the starting weights.
+
+        Credit per sample takes this ``share`` of the samples, and its root of the steps.
+        """
         size, layers = None if selection.objection else problem.train.first.size, selection.moving
         by_sample = [layer for layer in layers if layer.module is not None and layer.output_shape[0] == size]
         others, pairs, groups = (
@@ -99,7 +102,9 @@ class MirroredNoise:
             return Span(problem, layer, **spans[layer.weight])
 
         if by_sample:
-            noise = OutputNoise(problem, SampleFitness(problem), by_sample, self.samples, pairs)
+            noise = OutputNoise(
+                problem, SampleFitness(problem), by_sample, round(share * self.samples), pairs
+            )
             # One layer at the end is a regression on fixed features, for which a plain ridge prior does best.
             lone = len(by_sample) == 1
             inputs = [None] * len(by_sample) if by_sample[0].weight in spans else noise.inputs()
@@ -109,7 +114,7 @@ class MirroredNoise:
             ridge = (
                 lone * _RIDGE * self.pull * own[-1].temperature / (problem.train.samples * own[-1].unit ** 2)
             )
-            pace = self._pace(_STEPS if selection.traceable else _STEPS // 4)
+            pace = self._pace(round(share**0.5 * _STEPS) if selection.traceable else _STEPS // 4)
             moves: dict[str, Parameterization] = {each.layer.weight: each for each in own}
             groups.append(
                 LayerGroup(noise, moves, *pace, 0 if ridge else self.pull, ridge, 2 * pairs * len(own))

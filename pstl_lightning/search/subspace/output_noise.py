@@ -120,8 +120,11 @@ class OutputNoise:
                 shape = part.output_shape(position)
                 noise = self._draw(offset, shape)
                 offset += noise.numel()
-                mine = noise[:, ranks.share(self._pairs)].movedim(1, 0) * size
-                values, credit = part.perturb(coefficients, position, torch.cat([mine, -mine]))
+                mine = noise[:, ranks.share(self._pairs)].movedim(1, 0)
+                mirrored = mine.new_empty(2, *mine.shape)
+                for sign, half in zip((1, -1), mirrored, strict=True):
+                    torch.mul(mine, sign * size, out=half)
+                values, credit = part.perturb(coefficients, position, mirrored.flatten(0, 1))
                 differences.append(values[: len(mine)] - values[len(mine) :])
                 noises.append(noise)
                 credits.append(credit)

@@ -1,11 +1,14 @@
 """The adaptive search that the thesis leaves as future work."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
+from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.head import Head
 from pstl_lightning.search.layers import find_layers, names_of
 from pstl_lightning.search.problem import Problem
@@ -25,6 +28,10 @@ from pstl_lightning.search.subspace.starts import Proposal, ScaledOutput, Start,
 
 _PATIENCE = 10
 """The generations in a row that may be turned down before the search stops."""
+_USEFUL_COPIES, _LEAST_SHARE = 20, 0.25
+"""Very few samples get fewer copies and steps. That halves the time, for a third of a point of accuracy."""
+_LOGGED_SAMPLES = 2048
+"""About the most training samples whose fitness is logged, where validation data decides."""
 
 
 class Subspace(Strategy):
@@ -44,12 +51,14 @@ class Subspace(Strategy):
     Args:
         generations: How many generations the CLI runs. In your own Trainer, ``max_epochs`` decides.
         population: Candidates per layer and step, in mirrored pairs.
-        steps: Steps per generation. Default: 16, or fewer where candidates need whole forward passes.
+        steps: Steps per generation. Default: 16, or fewer with very few samples, or where candidates need
+            whole forward passes.
         layers: How many of the last searched layers move. Default: two, or one if the other is very wide.
         directions: The most input directions that a layer moves along.
         rate: The size of a step, relative to the spread of a layer's outputs.
         pull: How strongly the weights are drawn back to where they started.
-        samples: Augmented copies of the training data are cached until there are this many samples.
+        samples: Augmented copies of the training data are cached until there are this many samples, or as
+            few as a quarter of that if 20 copies hold fewer.
         rebuild: Let filters made from the target's patches replace those of a shallow network, if
             held-out evidence favours them.
         copies: How many augmented copies are read for taps or a lone head. Default: enough for 700 samples,
@@ -99,7 +108,7 @@ class Subspace(Strategy):
         head = None if proposal.weights else own_head(problem, selection)
         if head and (search := self._solving(problem, head)):
             return search
-        return _SubspaceSearch(self, problem, None, _Plan.make(problem, selection, proposal))
+        return _SubspaceSearch(self, problem, None, _Plan.make(problem, selection, proposal, self.samples))
 
     def _solving(self, problem: Problem, head: Head) -> Search | None:
         try:
@@ -132,13 +141,19 @@ class _Plan:
     start: dict[str, Tensor]
     rebuilt: list[str]
     note: str | None
+    share: float = 1.0
+    """Of ``samples``, how many the augmented copies fill."""
 
     @classmethod
-    def make(cls, problem: Problem, chosen: Selection, proposal: Proposal) -> "_Plan":
+    def make(cls, problem: Problem, chosen: Selection, proposal: Proposal, samples: int) -> "_Plan":
         start = proposal.weights or ScaledOutput().propose(problem, chosen).weights
         weights = problem.parameters.copies(names_of(chosen.moving)) | start
         moving = [layer.weight for layer in chosen.moving]
-        return cls(moving, chosen.objection, chosen.traceable, weights, proposal.rebuilt, proposal.note)
+        share = min(max(_USEFUL_COPIES * problem.train.samples / samples, _LEAST_SHARE), 1.0)
+        share = share if not chosen.objection and problem.data.is_augmented() else 1.0
+        return cls(
+            moving, chosen.objection, chosen.traceable, weights, proposal.rebuilt, proposal.note, share
+        )
 
 
 @dataclass(frozen=True)
@@ -201,8 +216,12 @@ class _SubspaceSearch(Search):
         self._training = ReplayCache(problem, problem.fitness, names)
         with problem.trying(plan.start):
             self._groups = self._options.estimator().form(
-                problem, self._selection, self._spans, self._training
+                problem, self._selection, self._spans, self._training, plan.share
             )
+
+    def _logged(self) -> Iterator[Batch]:
+        train = self._problem.train
+        return islice(train, math.ceil(_LOGGED_SAMPLES * train.count / train.samples))
 
     def _stand(self, accepted: bool) -> _Standing:
         problem, values = self._problem, self._test.whole()
@@ -210,7 +229,7 @@ class _SubspaceSearch(Search):
         if accepted:
             with problem.trying(problem.parameters.originals):
                 given = float(self._test.whole().mean())
-        training = problem.mean_fitness(problem.train) if self._validation else held
+        training = problem.mean_fitness(self._logged()) if self._validation else held
         return _Standing(given, values, held, training, accepted)
 
     def advance(self, generation: int) -> Outcome:
@@ -229,7 +248,7 @@ class _SubspaceSearch(Search):
                 training = held = float(values.mean())
                 if self._validation:
                     training = float(
-                        self._training.per_candidate(problem.train, lambda _: proposal, 1).mean()
+                        self._training.per_candidate(self._logged(), lambda _: proposal, 1).mean()
                     )
                 best = standing.best if standing.best.mean() < held else values
                 standing = replace(standing, best=best, held=held, training=training, accepted=True)

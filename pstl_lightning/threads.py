@@ -1,4 +1,4 @@
-"""Independent work on several cores. The compiled loops release the GIL."""
+"""Independent work on several cores. It gains only where the work releases the GIL."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
