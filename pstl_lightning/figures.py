@@ -18,4 +18,4 @@ def save_picture(figure: Figure, path: Path) -> None:
     """Write a PNG. A letter that the font lacks is drawn as a box, which needs no warning."""
     with atomic_write(path) as partial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(partial, format="png", dpi=100)
+        figure.savefig(partial, format="png", dpi=100, pil_kwargs={"compress_level": 3})

@@ -36,7 +36,7 @@ def test_a_sample_that_ends_inside_a_character_does_not_change_the_encoding(tmp_
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\x89\x81\x8d\x90", "not a text file"), (gzip.compress(b"a" * 99)[:-9], "gzip")],
+    [(b"\x89\x81\x8d\x90", "not a text file"), (gzip.compress(b"a" * 99, mtime=0)[:-9], "gzip")],
 )
 def test_what_is_no_text_is_refused_by_name(tmp_path, content, message):
     with pytest.raises(InputError, match=f"odd.csv.*{message}"):

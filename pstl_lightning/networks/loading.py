@@ -69,6 +69,7 @@ def non_finite(module: nn.Module, buffers: bool = False) -> list[str]:
         if not nn.parameter.is_lazy(it)
         and it.is_floating_point()
         and it.layout == torch.strided
+        and not it.sum().isfinite()  # Far quicker, and enough unless it overflows.
         and not (it.isfinite() if name in learnt else it < torch.inf).all()
     ]
 

@@ -1,5 +1,6 @@
 """The quickstart's two digit sets, which need no download."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +41,7 @@ class FontDigitsDataModule(ImageDataModule):
     may_hold_copies = False
 
     def read(self) -> tuple[ImageSet, None]:
-        generator, folder = np.random.default_rng(0), Path(get_data_path(), "fonts", "ttf")
-        fonts = [ImageFont.truetype(folder / f"{name}.ttf", 40) for name in FONTS]
-        images = [_draw(d, font, generator) for font in fonts for _ in range(VARIANTS) for d in DIGITS]
+        images = _font_digits()
         pictures = ArrayPictures(np.stack(images)[..., None], "font digits")
         return ImageSet(pictures.origin, pictures, np.arange(len(images)) % len(DIGITS), DIGITS), None
 
@@ -63,6 +62,13 @@ class HandwrittenDigitsDataModule(ImageDataModule):
         data = load_digits()
         pictures = ArrayPictures(to_uint8(data.images, 0, 16)[..., None], "handwritten digits")
         return ImageSet(pictures.origin, pictures, data.target.astype(np.int64), DIGITS), None
+
+
+@cache
+def _font_digits() -> list[NDArray[np.uint8]]:
+    generator, folder = np.random.default_rng(0), Path(get_data_path(), "fonts", "ttf")
+    fonts = [ImageFont.truetype(folder / f"{name}.ttf", 40) for name in FONTS]
+    return [_draw(digit, font, generator) for font in fonts for _ in range(VARIANTS) for digit in DIGITS]
 
 
 def _draw(digit: str, font: ImageFont.FreeTypeFont, generator: np.random.Generator) -> NDArray[np.uint8]:

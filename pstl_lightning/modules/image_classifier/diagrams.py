@@ -1,10 +1,13 @@
 """The pictures of a classifier's answers on held-out images."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
@@ -12,20 +15,29 @@ from pstl_lightning.figures import save_picture, shortened
 from pstl_lightning.modules.image_classifier.metrics import CALIBRATION_BINS
 
 MAX_NUMBERED, MAX_NAMED = 20, 60
+_NAMES = FontProperties(size=9)
 
 
 def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path) -> None:
     """Write a PNG of ``counts`` (true class, predicted class), shaded by the share of each true class."""
     shares = counts / counts.sum(1, keepdims=True).clip(1)
-    side = min(10.0, 3.0 + 0.28 * len(classes))
-    figure = Figure(figsize=(side + 0.8, side), layout="constrained")
-    axes = figure.subplots()
+    names = [shortened(name) for name in classes] if len(classes) <= MAX_NAMED else []
+    # In inches. A layout engine would find the margins too, but takes twice as long as the drawing.
+    with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
+        widths = [text_to_path.get_text_width_height_descent(name, _NAMES, False)[0] / 72 for name in names]
+    side, margin = min(8.0, 2.3 + 0.28 * len(classes)), 0.5 + max(widths, default=0.4)
+    size = np.array([margin + side + 1.1, margin + side + 0.45])
+    figure = Figure(figsize=tuple(size))
+    axes, bar = (
+        figure.add_axes(tuple(np.array(box) / np.tile(size, 2)))
+        for box in ([margin, margin, side, side], [margin + side + 0.15, margin, 0.15, side])
+    )
     shading = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
-    figure.colorbar(shading, shrink=0.7, label="share of the true class", format=PercentFormatter(1))
+    figure.colorbar(shading, bar, label="share of the true class", format=PercentFormatter(1))
     title = f"{counts.trace() / counts.sum():.1%} right of {counts.sum():,} held-out images"
-    axes.set(xlabel="predicted class", ylabel="true class", title=title)
-    if len(classes) <= MAX_NAMED:
-        names = [shortened(name) for name in classes]
+    axes.set(xlabel="predicted class", ylabel="true class")
+    axes.set_title(title, y=1, fontsize=11)
+    if names:
         axes.set_xticks(range(len(names)), names, parse_math=False, fontsize=9)
         if max(map(len, names)) > 3:
             for label in axes.get_xticklabels():
@@ -56,7 +68,7 @@ def draw_reliability(
     top.scatter(sure, hit, areas, clip_on=False, zorder=3)
     title = f"{right.mean():.1%} right, {confidence.mean():.1%} sure: calibration error {error:.3f}"
     top.set(xlim=(0, 1), ylim=(0, 1), ylabel="answers that were right")
-    top.set_title(title, fontsize=10, pad=12)
+    top.set_title(title, fontsize=10, pad=12, y=1)
     top.legend(loc="upper left", frameon=False)
     bottom.stairs(counts, edges, fill=True)
     bottom.set(xlabel="probability of the predicted class", ylabel="images")

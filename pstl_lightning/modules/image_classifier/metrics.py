@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchmetrics import MeanMetric
 from torchmetrics.functional import classification
 
 from pstl_lightning.datamodules.class_names import merge_classes
@@ -65,20 +64,11 @@ class Scorecard:
     def __init__(self, outputs: Sequence[str], classes: Sequence[str], device: torch.device) -> None:
         self.names, positions = merge_classes(outputs, classes)
         self._positions = torch.tensor(positions, device=device)
-        self._loss, self._brier = (MeanMetric(sync_on_compute=False).to(device) for _ in range(2))
         self._batches: list[tuple[Tensor, Tensor]] = []
         self.images = 0
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
-        truth = self._positions[labels]
-        known = truth < logits.shape[1]
-        log_probabilities = F.log_softmax(logits.float(), 1)
-        loss = F.nll_loss(log_probabilities, truth * known, reduction="none")
-        brier = log_probabilities.exp().square().sum(1) - 2 * (-loss).exp() * known + 1
-        # A diverged network is wrong on every image. torchmetrics would skip its NaN losses.
-        self._loss.update(loss[known].nan_to_num(torch.inf, torch.inf))
-        self._brier.update(brier.nan_to_num(2.0))
-        self._batches.append((logits.cpu(), truth.cpu()))
+        self._batches.append((logits.cpu(), self._positions[labels].cpu()))
         self.images += len(labels)
 
     def outputs(self) -> tuple[Tensor, Tensor]:
@@ -88,10 +78,15 @@ class Scorecard:
 
     def scores(self, selected_by: str, also: Iterable[str] = ()) -> dict[str, Tensor]:
         """Return the mean cross-entropy, the named metrics, and ``score``, by which models are selected."""
-        answers, device = self._answers(), self._positions.device
-        found = {name: METRICS[name](*answers).to(device) for name in dict.fromkeys([*also, selected_by])}
-        score = selection_score(found[selected_by], self._brier.compute(), self.images)
-        return {"loss": self._loss.compute(), **found, "score": score}
+        answers, (logits, truth) = self._answers(), self.outputs()
+        known, log_probabilities = truth < logits.shape[1], F.log_softmax(logits.float(), 1)
+        loss = F.nll_loss(log_probabilities, truth * known, reduction="none")
+        brier = log_probabilities.exp().square().sum(1) - 2 * (-loss).exp() * known + 1
+        found = {name: METRICS[name](*answers) for name in dict.fromkeys([*also, selected_by])}
+        # A diverged network is wrong on every image.
+        found["loss"] = loss[known].nan_to_num(torch.inf, torch.inf).mean()
+        found["score"] = selection_score(found[selected_by], brier.nan_to_num(2.0).mean(), self.images)
+        return {name: value.to(self._positions.device) for name, value in found.items()}
 
     def confusion(self) -> Tensor:
         """Return the counts: a row for each true class, a column for each predicted one."""
