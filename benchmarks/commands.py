@@ -16,6 +16,7 @@ import tempfile
 import time
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -235,12 +236,16 @@ def peers(given, home):
 
 
 def demo(given, home):
-    rows = [["Code", "Seconds", "finetune", "search", "finetune's accuracy", "search's"]]
-    for root in filter(None, (given.released, records.ROOT)):
+    """The two take turns, since a machine's speed drifts."""
+    runs = []
+    for _, root in product(range(3), filter(None, (given.released, records.ROOT))):
         found = records.command(DEMO, root=root)
-        means = pd.DataFrame(found["runs"]).groupby("method")[["seconds", "test_full"]].mean()
-        figures = means.loc[["finetune", "search"]].T.to_numpy().ravel()
-        rows.append([str(root), f"{found['seconds']:.1f}", *(f"{figure:.3f}" for figure in figures)])
+        runs += [run | {"code": root.name, "all": found["seconds"]} for run in found["runs"]]
+    rows = [["Code", "Seconds, each time", "finetune", "search", "finetune's accuracy", "search's"]]
+    for code, own in pd.DataFrame(runs).groupby("code"):
+        means = own.groupby("method")[["seconds", "test_full"]].mean().loc[["finetune", "search"]]
+        each = ", ".join(f"{seconds:.1f}" for seconds in own["all"].unique())
+        rows.append([code, each, *(f"{figure:.3f}" for figure in means.T.to_numpy().ravel())])
     show("make demo", rows)
 
 

@@ -17,7 +17,7 @@ Point = dict[str, Any]
 
 SAVING_SHARE = 0.03
 """The share of a stage's time that may go into checkpoints to resume from."""
-SHORTEST_GAP = 0.25
+SHORTEST_GAP = 1.0
 """Seconds that pass before the first such checkpoint, and at least between two."""
 
 
