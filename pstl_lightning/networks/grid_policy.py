@@ -81,8 +81,9 @@ class GridPolicy(nn.Module):
         """An edge layer is linear in each end, so it is applied to the nodes, which are far fewer."""
         embedded = self.nodes(nodes.transpose(0, 1)).relu()  # (nodes, states, WIDTH)
         for layer in self.edge_layers:
-            one, other, weight = layer.weight.split(WIDTH, dim=1)
-            terms = F.linear(embedded, one, layer.bias), F.linear(embedded, other)
+            weights, bias = layer.parameters()
+            one, other, weight = weights.split(WIDTH, dim=1)
+            terms = F.linear(embedded, one, bias), F.linear(embedded, other)
             halves = (graph.to_edges @ torch.cat([*terms, weight.T.expand_as(embedded)])).relu()
             edge = graph.join @ halves
             embedded = embedded + graph.to_nodes @ edge

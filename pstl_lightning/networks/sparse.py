@@ -20,7 +20,7 @@ class SparseMatrix:
     def __matmul__(self, dense: Tensor) -> Tensor:
         """Multiply by ``dense``, which is (columns, ...)."""
         product: Tensor = _Product.apply(dense.flatten(1), self._rows, self._columns)
-        return product.unflatten(1, dense.shape[1:])
+        return product.view(len(product), *dense.shape[1:])
 
 
 def _by_row(rows: Tensor, columns: Tensor, values: Tensor, count: int) -> Rows:

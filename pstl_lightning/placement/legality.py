@@ -31,12 +31,15 @@ def _fault(design: Design, position: Floats) -> str | None:
             corners = "({:g}, {:g}) to ({:g}, {:g})".format(*box)
             return f"{names[inside.argmax()]!r} lies on the blockage from {corners}"
     hard = np.flatnonzero(netlist.hard)
+    hard = hard[np.argsort((position - half)[hard, 0], kind="stable")]
+    ends = np.searchsorted((position - half)[hard, 0], (position + half)[hard, 0] + halo, side="right")
     for place, node in enumerate(hard):
-        later = hard[place + 1 :]
+        later = hard[place + 1 : ends[place]]
         gaps = (np.abs(position[later] - position[node]) - half[later] - half[node]).max(axis=1)
         if (gaps < halo).any():
             how = "overlaps" if gaps.min() < 0 else f"is within the halo of {halo:g} around"
-            return f"{names[node]!r} {how} {names[later[gaps.argmin()]]!r}"
+            first, second = sorted((node, later[gaps.argmin()]))
+            return f"{names[first]!r} {how} {names[second]!r}"
     return None
 
 

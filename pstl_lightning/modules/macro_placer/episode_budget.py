@@ -28,7 +28,7 @@ class Polish(NamedTuple):
     """The moves per macro, or None for as many as suit the design, and how many polishes try them."""
 
     sweeps: int | None
-    count: int
+    repeats: int
 
 
 class EpisodeBudget:
@@ -43,7 +43,7 @@ class EpisodeBudget:
         self.placer, self.log = placer, log
         self._agent, self._start_ups, self._seed = agent, start_ups, seed
         self._sweeps = usual_sweeps(placer.design) if polish.sweeps is None else polish.sweeps
-        self._polishes = polish.count
+        self._polishes = polish.repeats
 
     def screen(self, ranks: Ranks) -> int:
         """Choose a start-up placement by an episode of the untrained prior from each. Return its seed.

@@ -22,7 +22,7 @@ class Routes(NamedTuple):
     points: Floats  # (pins, 2)
     cells: Cells  # per pin
     wires: Bytes  # (2, 2 * pins, 4): direction, line, first and last cell. A net's start at twice its pins'.
-    count: NDArray[np.int32]  # (2, nets): the wires of each route
+    sizes: NDArray[np.int32]  # (2, nets): the wires of each route
     current: Bytes  # per net: which of the two it has
     found: Cells  # the distinct cells of the net at hand
     seen: Bytes  # per cell: 1 for those in found
@@ -34,7 +34,7 @@ def new_routes(nets: Nets) -> Routes:
         points=np.empty((pins, 2)),
         cells=np.zeros(pins, dtype=np.uint16),
         wires=np.empty((2, 2 * pins, 4), dtype=np.uint8),
-        count=np.zeros((2, len(nets.weight)), dtype=np.int32),
+        sizes=np.zeros((2, len(nets.weight)), dtype=np.int32),
         current=np.zeros(len(nets.weight), dtype=np.uint8),
         found=np.empty(pins + 1, dtype=np.uint16),
         seen=np.zeros(1 << 15, dtype=np.uint8),
@@ -79,7 +79,7 @@ def route(routes: Routes, nets: Nets, net: int, which: int) -> None:
         routes.seen[cell] = 1
     for pin in range(start, stop):
         routes.seen[routes.cells[_index(pin)]] = 0
-    routes.count[which, net] = 2 * count - 2
+    routes.sizes[which, net] = 2 * count - 2
     if count == 3:
         _route_three(wires, 2 * start, found)
         return
@@ -124,7 +124,7 @@ def _route_three(wires: Bytes, at: int, found: Cells) -> None:
 def add_route(scratch: Scratch, routes: Routes, nets: Nets, net: int, which: int, sign: float) -> None:
     """Add (``sign`` 1) or remove (-1) the demand of one of a net's routes."""
     wires, weight, start = routes.wires[which], sign * max(nets.weight[net], 1.0), 2 * nets.start[net]
-    for at in range(start, start + routes.count[which, net]):
+    for at in range(start, start + routes.sizes[which, net]):
         wire = _index(at)
         add_wire(scratch, wires[wire, 0], wires[wire, 1], wires[wire, 2], wires[wire, 3], weight)
 
@@ -133,7 +133,7 @@ def add_route(scratch: Scratch, routes: Routes, nets: Nets, net: int, which: int
 def toll(tolls: Floats, routes: Routes, nets: Nets, net: int, which: int) -> float:
     """Return what a route pays. ``tolls`` (direction, line, cell) is from the edge to that cell."""
     wires, total, start = routes.wires[which], 0.0, 2 * nets.start[net]
-    for at in range(start, start + routes.count[which, net]):
+    for at in range(start, start + routes.sizes[which, net]):
         wire = _index(at)
         direction, line = wires[wire, 0], wires[wire, 1]
         total += tolls[direction, line, wires[wire, 3]] - tolls[direction, line, wires[wire, 2]]

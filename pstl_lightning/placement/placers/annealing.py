@@ -83,7 +83,7 @@ class _Chain:
             mark=np.zeros(count, dtype=np.uint8),
             before=np.zeros((2, 2)),
         )
-        for node in np.flatnonzero(design.netlist.hard):
+        for node in np.flatnonzero(design.netlist.hard).tolist():
             file_macro(self._state.buckets, self._state.position, node)
         self._wires = np.bincount(nets.node, nets.weight[nets.net_of_pin], len(position)).astype(np.float64)
         self.best, self._least = position, cost_of(design, found).proxy
