@@ -1,6 +1,6 @@
 """The thesis's five methods with its own policy, from ariane to ariane133, and its Figure 5.1.
 
-    python benchmarks/thesis_policy.py [--episodes 1500] [--jobs 2] [--output FOLDER] [fit options]
+    python benchmarks/thesis_policy.py [--episodes 1200] [--jobs 2] [--output FOLDER] [fit options]
 
 The source and each method get the same episodes. The default budget takes about two core-hours without a GPU.
 Run it again to resume.
@@ -23,7 +23,7 @@ METHODS = ["scratch", "zero_shot", "finetune", "search", "pstl"]
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--episodes", type=int, default=1500)
+    parser.add_argument("--episodes", type=int, default=1200)
     parser.add_argument("--jobs", type=int, default=2, help="how many methods run at once")
     parser.add_argument("--output", type=Path, default=Path("runs/thesis_policy"))
     given, more = parser.parse_known_args()
@@ -49,12 +49,13 @@ def main():
         weights = f"--source_weights={(given.output / 'source' / source / 'model.ckpt').resolve()}"
         runs |= {method: pool.submit(fit, method, f"--method={method}", weights) for method in METHODS[1:]}
     runs = {method: run.result() for method, run in runs.items()}
-    rows = [["Method", "Best", "Mean of the last 5 batches", "Dead ends", "Episodes", "Seconds"]]
+    early = [count for count in (50, 200, 900) if count < given.episodes]
+    rows = [["Method", *map(str, early), str(given.episodes), "Dead ends"]]
     for method, run in runs.items():
-        counts = run["curve"].dead_ends.sum(), run["episodes"], run["seconds"]
-        costs = run["test"], run["curve"].proxy[-5:].mean()
-        rows.append([f"`{method}`", *(f"{it:.3f}" for it in costs), *(f"{it:.0f}" for it in counts)])
-    records.show("Proxy cost on ariane133, with no polish", rows)
+        curve = run["curve"]
+        costs = [*(curve.best[curve.episodes <= count].min() for count in early), run["test"]]
+        rows.append([f"`{method}`", *(f"{cost:.3f}" for cost in costs), f"{curve.dead_ends.sum():.0f}"])
+    records.show("The best proxy cost on ariane133 within so many episodes, with no polish", rows)
     curves = {method: run["curve"] for method, run in runs.items()}
     draw_curves(
         given.output / "figure_5_1.png", "The thesis's policy, from ariane (rebuilt) to ariane133", curves

@@ -7,10 +7,8 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from pstl_lightning.errors import InputError
-from pstl_lightning.files import atomic_write
+from pstl_lightning.files import atomic_write, cache_root
 from pstl_lightning.messages import tracked
 
 log = logging.getLogger(__name__)
@@ -20,7 +18,7 @@ _CHUNK, _TIMEOUT = 2**20, 60
 
 def cache_folder() -> Path:
     """Return where downloads and generated data are kept. Unlike the data root, it is writable."""
-    return user_cache_path("pstl_lightning") / "fetched"
+    return cache_root() / "fetched"
 
 
 def site(variable: str, default: str) -> str:

@@ -23,9 +23,14 @@ _SAMPLE_BYTES = 1 << 22
 _SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
+def cache_root() -> Path:
+    """Return this package's folder in the user's cache."""
+    return user_cache_path("pstl_lightning")
+
+
 def data_root() -> Path:
     """Return the folder that holds ``images/``, ``health/`` and ``chips/``. It may be read-only."""
-    return Path(os.environ.get("PSTL_DATA") or user_cache_path("pstl_lightning")).expanduser()
+    return Path(os.environ.get("PSTL_DATA") or cache_root()).expanduser()
 
 
 def find_data(path: str | Path, option: str) -> Path:

@@ -28,14 +28,17 @@ class EpisodeLog:
     polished: dict[str, Floats] = field(default_factory=dict)
     """What became of ``best``, by the settings of the polish."""
 
-    def add(self, episodes: Iterable[tuple[int, EpisodeResult]]) -> None:
-        """Enter episodes, each with its seed, as one row of the curve. Their order does not matter."""
+    def add(self, episodes: Iterable[tuple[int, EpisodeResult]], only: EpisodeResult | None = None) -> None:
+        """Enter episodes, each with its seed, as one row of the curve. Their order does not matter.
+
+        If ``only`` is one of them, no other can become the best.
+        """
         known = {_identity(seed, outcome): outcome for seed, outcome in episodes}
         new = [known[identity] for identity in sorted(known.keys() - self.played)]
         if not new:
             return
         self.played |= known.keys()
-        for outcome in new:
+        for outcome in [only] if only else new:
             if outcome.cost and outcome.cost.proxy < self.least:
                 self.best, self.least, self.polished = outcome.position, outcome.cost.proxy, {}
         costs = [outcome.cost for outcome in new if outcome.cost]

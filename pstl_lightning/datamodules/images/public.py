@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from platformdirs import user_cache_path
 from torchvision import datasets
 
 from pstl_lightning.datamodules.images.arrays import read_npz_pair
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
 from pstl_lightning.errors import InputError, enough_memory
-from pstl_lightning.files import data_root
+from pstl_lightning.files import cache_root, data_root
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +93,7 @@ class PublicDataModule(ImageDataModule):
         nearest = next(place for place in (folder, *folder.parents) if place.exists())
         if self._holds(self.data_dir) or os.access(nearest, os.W_OK):
             return self.data_dir
-        return user_cache_path("pstl_lightning") / "images"
+        return cache_root() / "images"
 
 
 def _all_exist(root: Path, names: tuple[str, ...]) -> bool:

@@ -55,7 +55,6 @@ class EpisodeBudget:
             played = dict(
                 zip(seeds, _shared(self._try_start_up, seeds, ranks, "Screening start-ups"), strict=True)
             )
-            self.log.add(played.items())
             seeds.sort(key=lambda seed: played[seed].score)
             finalists = [seed for seed in seeds[: min(len(seeds) // 2, _MOST_FINALISTS)] if played[seed].cost]
             if len(finalists) > 1 and (sweeps := int(self._sweeps * _TRIAL_SHARE)):
@@ -70,6 +69,7 @@ class EpisodeBudget:
                 )
                 seeds = [finalists[np.argmin(costs)]]
             self.log.start_up = seeds[0] if seeds else self._seed
+            self.log.add(played.items(), only=played.get(self.log.start_up))
         return self.log.start_up
 
     def _try_start_up(self, seed: int) -> EpisodeResult:

@@ -53,6 +53,7 @@ def draw_curves(path: Path, title: str, curves: Mapping[str, Curve]) -> None:
     for axes, name in zip(panels, ("wirelength", "density", "congestion", "best"), strict=True):
         for label, curve in curves.items():
             axes.plot(curve["episodes"], curve[name], ".-", ms=2, lw=1, label=label)
+        axes.locator_params("x", nbins=4)
         axes.set(xlabel="episodes", title="best proxy cost" if name == "best" else f"mean {name}")
     if len(curves) > 1:
         figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=len(curves), frameon=False)

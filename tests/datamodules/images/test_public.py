@@ -52,7 +52,7 @@ def test_missing_data_is_downloaded_and_damage_is_named(tmp_path, mirror):
 
 def test_a_read_only_root_sends_the_download_to_the_cache(tmp_path, mirror, monkeypatch):
     monkeypatch.setattr(public.os, "access", lambda path, mode: False)
-    monkeypatch.setattr(public, "user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr(public, "cache_root", lambda: tmp_path / "cache")
     MNISTDataModule(tmp_path / "root").setup("fit")
     assert (tmp_path / "cache/images/MNIST").exists() and not (tmp_path / "root").exists()
 

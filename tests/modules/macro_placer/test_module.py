@@ -16,6 +16,8 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.modules.macro_placer import episode_budget
 from pstl_lightning.modules.macro_placer.module import MacroPlacer
 from pstl_lightning.placement import score_files
+from pstl_lightning.placement.cost.proxy import proxy_cost
+from pstl_lightning.placement.placers.annealing import polish
 from tests.chip_samples import sample, write_bookshelf
 
 SMALL = {"episodes": 90, "source_episodes": 12, "start_ups": 2, "polish": 20}
@@ -213,6 +215,23 @@ def test_a_resumed_run_keeps_the_polish_that_was_its_default(tmp_path):
     first = run("fit", write_config(tmp_path, episodes=3), tmp_path / "run", "--method=zero_shot")
     config = write_config(tmp_path, episodes=3, polish=None)
     assert run("fit", config, tmp_path / "run", "--resume=true") == first
+
+
+def test_the_start_up_that_polishes_best_is_the_one_that_goes_on(tmp_path, monkeypatch):
+    costs = []
+
+    def worse_first(design, position, sweeps, seeds):
+        """Finalists come best first, so here the last of them wins."""
+        costs.append(proxy_cost(design, position).proxy)
+        return polish(design, position, 300 * (len(costs) == 4), seeds)
+
+    monkeypatch.setattr(episode_budget, "polish", worse_first)
+    module, data = MacroPlacer(start_ups=8, polish=1000), NetlistDataModule(str(sample().write(tmp_path)))
+    data.setup("fit")
+    module.adapt_to(data)
+    [budget] = module.budgets
+    assert budget.agent and budget.spent() == 8
+    assert budget.log.least == costs[3] > costs[0]
 
 
 def test_episodes_of_the_source_do_not_count_when_it_is_the_target_too(tmp_path):
