@@ -1,7 +1,7 @@
 """One policy's work on one design: its start-up placement, its episodes, their log and the polish."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,8 @@ from pstl_lightning.seeding import derive_seed
 from pstl_lightning.threads import Result, in_threads
 
 _ROW = 16  # episodes per row of the curve, outside training
-_MOST_FINALISTS, _TRIAL_SHARE = 24, 0.006  # start-ups that are polished, and with what share of the moves
+_TRIALS = (24, 0.005), (6, 0.04)
+"""The rounds in which start-ups are polished: the most that take part, and their share of the moves."""
 
 
 class Polish(NamedTuple):
@@ -48,7 +49,7 @@ class EpisodeBudget:
     def screen(self, ranks: Ranks) -> int:
         """Choose a start-up placement by an episode of the untrained prior from each. Return its seed.
 
-        The better half get a short polish too, which foretells the final cost far better.
+        The better half get short polishes too, which foretell the final cost far better.
         """
         if self.log.start_up is None:
             seeds = [derive_seed(self._seed, "start-up", index) for index in range(self._start_ups)]
@@ -56,21 +57,20 @@ class EpisodeBudget:
                 zip(seeds, _shared(self._try_start_up, seeds, ranks, "Screening start-ups"), strict=True)
             )
             seeds.sort(key=lambda seed: played[seed].score)
-            finalists = [seed for seed in seeds[: min(len(seeds) // 2, _MOST_FINALISTS)] if played[seed].cost]
-            if len(finalists) > 1 and (sweeps := int(self._sweeps * _TRIAL_SHARE)):
-                design = self.placer.design
-                costs = _shared(
-                    lambda seed: (
-                        proxy_cost(design, *polish(design, played[seed].position, sweeps, [seed])).proxy
-                    ),
-                    finalists,
-                    ranks,
-                    "Polishing start-ups",
-                )
-                seeds = [finalists[np.argmin(costs)]]
+            finalists = [seed for seed in seeds[: len(seeds) // 2] if played[seed].cost]
+            for most, share in _TRIALS:
+                if len(finalists := finalists[:most]) > 1 and (sweeps := int(self._sweeps * share)):
+                    costs = _shared(
+                        partial(self._trial, played, sweeps), finalists, ranks, "Polishing start-ups"
+                    )
+                    seeds = finalists = [finalists[index] for index in np.argsort(costs, kind="stable")]
             self.log.start_up = seeds[0] if seeds else self._seed
             self.log.add(played.items(), only=played.get(self.log.start_up))
         return self.log.start_up
+
+    def _trial(self, played: dict[int, EpisodeResult], sweeps: int, seed: int) -> float:
+        design = self.placer.design
+        return proxy_cost(design, *polish(design, played[seed].position, sweeps, [2 * seed])).proxy
 
     def _try_start_up(self, seed: int) -> EpisodeResult:
         guide = self.placer.electrostatic.start_up(seed)
@@ -103,7 +103,7 @@ class EpisodeBudget:
                 "it must."
             )
         if (settings := f"{self._polishes} of {self._sweeps}") not in log.polished:
-            seeds = [derive_seed(self._seed, "polish", index) for index in range(self._polishes)]
+            seeds = [2 * derive_seed(self._seed, "polish") + index for index in range(self._polishes)]
             mine = polish(
                 design, log.best, self._sweeps, seeds[ranks.share(len(seeds))], torch.get_num_threads()
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,11 +26,23 @@ from pstl_lightning.threads import in_threads
 # A round has this many moves per macro, and at least this many in all, so that setting it up costs little.
 SWEEPS_PER_ROUND, LEAST_MOVES = 4, 2000
 MOVES_PER_REPORT = 500_000
-# Each pair is a first and a last value, with a geometric series between them.
-TEMPERATURE = (0.27, 0.003)  # in units of the cost per movable macro
+
+
+class Schedule(NamedTuple):
+    """Each pair is a first and a last value, with a geometric series between them."""
+
+    temperature: tuple[float, float]
+    """In units of the cost per movable macro."""
+    emphasis: tuple[float, float]
+    """On congestion, which is the hardest part to mend late."""
+    heat: float
+    """A large macro is hotter by this power of its area, or it would freeze long before the small ones."""
+
+
+# Most designs do best if the given layout survives, but some only find a better one by melting it.
+SCHEDULES = Schedule((0.27, 0.003), (1.4, 1.0), 0.7), Schedule((0.6, 0.003), (1.0, 1.0), 0.3)
 # Of the worst cells' level: cells just below it cost a little too, which guides the moves.
 CONGESTION_ROUNDING, DENSITY_ROUNDING = (0.17, 0.025), (0.09, 0.015)
-EMPHASIS = (1.4, 1.0)  # Congestion is the hardest part to mend late, so at first it counts for more.
 # What a move's wires may gain, in multiples of their mean price; and the tolls' error, in temperatures.
 HOPE, DOUBT = 1.2, 0.5
 # A sweep takes time for each pin, and for each macro as long as for a few pins. Few macros settle sooner.
@@ -47,7 +60,7 @@ def polish(
 ) -> list[Floats]:
     """Return for each seed a legal placement that costs no more than ``position``.
 
-    Each tries ``sweeps`` moves per macro. The number of ``threads`` changes no result.
+    Each tries ``sweeps`` moves per macro. Odd seeds start hotter. The number of ``threads`` changes no result.
     """
     macros = int((~design.netlist.fixed).sum())
     if not sweeps * macros:
@@ -67,7 +80,11 @@ class _Chain:
 
     def __init__(self, design: Design, circuit: Circuit, position: Floats, moves: int, seed: int) -> None:
         self._design, self._circuit, self._moves = design, circuit, moves
-        self._drawer, self._scratch = MoveDrawer(design, seed), new_scratch(design.canvas)
+        self._schedule = SCHEDULES[seed % len(SCHEDULES)]
+        self._drawer, self._scratch = (
+            MoveDrawer(design, self._schedule.heat, seed),
+            new_scratch(design.canvas),
+        )
         self._found = found = survey(design, position)
         count, nets = len(found.lengths), circuit.nets
         self._state = State(
@@ -93,7 +110,8 @@ class _Chain:
         """Take a round at each of these points of the schedule, which runs from 0 to 1."""
         design, state, canvas = self._design, self._state, self._design.canvas
         for stage in stages:
-            temperature, hinge = _at(TEMPERATURE, stage) * self._unit, _hinge(self._found, stage)
+            temperature = _at(self._schedule.temperature, stage) * self._unit
+            hinge = _hinge(self._found, stage, _at(self._schedule.emphasis, stage))
             set_tolls(self._circuit, state, hinge)
             toll = state.tolls.max(axis=2).sum() / (2 * canvas.rows * canvas.columns * canvas.pitch.mean())
             hope = self._wires * HOPE * (wirelength_scale(design) + toll)
@@ -118,10 +136,10 @@ def _circuit(design: Design) -> Circuit:
     return Circuit(design.canvas, design.keepouts, *wires, netlist.outline, netlist.hard, *design.bounds)
 
 
-def _hinge(found: Survey, stage: float) -> Hinge:
+def _hinge(found: Survey, stage: float, emphasis: float) -> Hinge:
     congested, dense = worst(found.congestion, 20), worst(found.density, 10)
     level = np.array([congested[0], congested[0], dense[0]])
     rounding = [_at(CONGESTION_ROUNDING, stage)] * 2 + [_at(DENSITY_ROUNDING, stage)]
-    price = [_at(EMPHASIS, stage) * CONGESTION_WEIGHT / len(congested)] * 2
+    price = [emphasis * CONGESTION_WEIGHT / len(congested)] * 2
     price += [DENSITY_WEIGHT * 0.5 / len(dense)]
     return Hinge(level, np.maximum(level, 0.01) * rounding, np.array(price))

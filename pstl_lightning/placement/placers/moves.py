@@ -10,21 +10,20 @@ TRADES, JUMPS = 0.18, 0.4  # shares of the moves. Only soft macros jump.
 NEIGHBOURS, ROUNDS_PER_LOOKUP = 20, 8
 SHORTEST, LONGEST, SCATTER = 0.2, 2.2, 0.3  # in grid cells: shifts, and how near a jump lands
 HARD_SHIFT = 0.7
-# A macro of more than the mean area, up to LARGE cells, moves more often and at a higher temperature: by
-# these powers of its area. Otherwise it would freeze long before the small ones.
-LARGE, OFTEN, HEAT = 4.0, 0.8, 0.7
+# A macro of more than the mean area, up to LARGE cells, moves more often by this power of its area.
+LARGE, OFTEN = 4.0, 0.8
 
 
 class MoveDrawer:
     """Draws the moves of one polish, a round at a time."""
 
-    def __init__(self, design: Design, seed: int) -> None:
+    def __init__(self, design: Design, heat: float, seed: int) -> None:
         netlist, pitch = design.netlist, design.canvas.pitch
         self._random, self._hard, self._rounds = np.random.default_rng(seed), netlist.hard, 0
         self._movable = np.flatnonzero(~netlist.fixed)
         size = np.minimum(netlist.area / pitch.prod(), LARGE) + 1e-3
         size = np.maximum(size / size[self._movable].mean(), 1)
-        self._heat = size**HEAT
+        self._heat = size**heat
         self._lots = np.repeat(self._movable, np.round(4 * size[self._movable] ** OFTEN).astype(int))
         self._axes = np.array([(1, 0), (0, 1), (1, 1)]) * pitch
         nodes = np.arange(len(size))

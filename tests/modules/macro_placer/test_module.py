@@ -223,7 +223,7 @@ def test_the_start_up_that_polishes_best_is_the_one_that_goes_on(tmp_path, monke
     def worse_first(design, position, sweeps, seeds):
         """Finalists come best first, so here the last of them wins."""
         costs.append(proxy_cost(design, position).proxy)
-        return polish(design, position, 300 * (len(costs) == 4), seeds)
+        return polish(design, position, 300 * (len(costs) > 3 and costs[-1] == costs[3]), seeds)
 
     monkeypatch.setattr(episode_budget, "polish", worse_first)
     module, data = MacroPlacer(start_ups=8, polish=1000), NetlistDataModule(str(sample().write(tmp_path)))
