@@ -35,8 +35,9 @@ def script(name, *arguments):
 
 
 def chips(seeds, options):
-    print("Tables 5.1 and 5.2, Figure 5.1: a run per pair of designs, and no polish.", flush=True)
-    script("chip_transfer.py", "pairs", *options)
+    print("Tables 5.1 and 5.2: a run per pair of designs. Figure 5.1: the thesis's policy.", flush=True)
+    script("chip_transfer.py", "pairs")
+    script("thesis_policy.py", *options)
 
 
 def health(seeds, options):

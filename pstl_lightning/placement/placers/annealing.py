@@ -60,7 +60,7 @@ def polish(
 ) -> list[Floats]:
     """Return for each seed a legal placement that costs no more than ``position``.
 
-    Each tries ``sweeps`` moves per macro. Odd seeds start hotter. The number of ``threads`` changes no result.
+    Each tries ``sweeps`` moves per macro. Odd seeds start hotter. ``threads`` change no result.
     """
     macros = int((~design.netlist.fixed).sum())
     if not sweeps * macros:
