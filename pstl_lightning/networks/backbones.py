@@ -77,7 +77,7 @@ class Backbone(ABC):
     def published_weights(self) -> dict[str, Tensor]:
         """Return the library's pretrained weights, from its cache or its hub."""
         try:
-            with enough_memory(self.name), _Undrawn():
+            with enough_memory(self.name):
                 return dict(self._download().state_dict())
         except InputError:
             raise
@@ -125,7 +125,8 @@ class TimmBackbone(Backbone):
         return self._create(num_classes=num_classes)
 
     def _download(self) -> nn.Module:
-        return self._create(pretrained=True)
+        with _Undrawn():  # timm loads strictly, so no zero is left.
+            return self._create(pretrained=True)
 
     def _create(self, **options: Any) -> nn.Module:
         import timm

@@ -100,3 +100,12 @@ def test_unknown_backbones_are_named(name):
 def test_a_size_that_the_network_cannot_read_is_named():
     with pytest.raises(InputError, match=r"image_size: .* cannot read 8 pixels"):
         find_backbone("squeezenet1_1", 8).checked_build(2)
+
+
+@pytest.mark.parametrize("name", ["timm/test_vit", "timm/test_resnet", "torchvision/shufflenet_v2_x0_5"])
+def test_a_network_that_drew_no_weights_computes_the_same_once_loaded(name):
+    backbone, images = find_backbone(name, 32), torch.rand(2, 3, 32, 32)
+    drawn, undrawn = backbone.checked_build(3).eval(), backbone.checked_build(3, drawn=False).eval()
+    assert not any(tensor.any() for tensor in undrawn.parameters() if tensor.ndim == 4)
+    undrawn.load_state_dict(drawn.state_dict())
+    assert undrawn(images).equal(drawn(images))
