@@ -47,12 +47,15 @@ CONGESTION_ROUNDING, DENSITY_ROUNDING = (0.17, 0.025), (0.09, 0.015)
 HOPE, DOUBT = 1.2, 0.5
 # A sweep takes time for each pin, and for each macro as long as for a few pins. Few macros settle sooner.
 _USUAL_WORK, _PINS_PER_MACRO, _SWEEPS_PER_MACRO = 1_250_000_000, 2, 60
+_USUAL_NET = 7  # A moved pin reroutes its whole net, so nets of more pins than this set the time instead.
 
 
 def usual_sweeps(design: Design) -> int:
     """Return the moves per macro that take a minute or two, or fewer if the design is small."""
-    work = len(design.netlist.nets.node) + _PINS_PER_MACRO * int((~design.netlist.fixed).sum())
-    return min(_USUAL_WORK // work, _SWEEPS_PER_MACRO * int((~design.netlist.fixed).sum()))
+    nets, movable = design.netlist.nets, ~design.netlist.fixed
+    macros, reached = int(movable.sum()), int(np.diff(nets.start)[nets.net_of_pin][movable[nets.node]].sum())
+    work = max(len(nets.node) + _PINS_PER_MACRO * macros, reached // _USUAL_NET)
+    return min(_USUAL_WORK // work, _SWEEPS_PER_MACRO * macros)
 
 
 def polish(

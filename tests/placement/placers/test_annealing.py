@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from pstl_lightning.placement import load_design
 from pstl_lightning.placement.cost.proxy import proxy_cost, survey
 from pstl_lightning.placement.design import pack_nets
+from pstl_lightning.placement.generated import generate_design
 from pstl_lightning.placement.placer import CONTROLS, Placer
 from pstl_lightning.placement.placers import annealing as polishing
-from pstl_lightning.placement.placers.annealing import polish
+from pstl_lightning.placement.placers.annealing import polish, usual_sweeps
 from tests.chip_samples import sample
 from tests.placement.plain_cost import TURNS, plainly_legal
 
@@ -83,3 +84,13 @@ def test_a_short_polish_of_ibm01_beats_its_given_placement(real_data):
     [end] = polish(design, placed(design), 100, [0])
     assert proxy_cost(design, end).proxy < 0.93 < proxy_cost(design, design.netlist.position).proxy
     assert plainly_legal(design, end)
+
+
+def test_a_design_with_huge_nets_gets_fewer_moves():
+    design = generate_design(100, 900, seed=0)
+    pins = [(node % 1000, 0.0, 0.0) for node in range(20_000)]
+    few, many = (
+        usual_sweeps(replace(design, netlist=replace(design.netlist, nets=pack_nets(nets, [1] * len(nets)))))
+        for nets in ([pins[at : at + size] for at in range(0, len(pins), size)] for size in (500, 4))
+    )
+    assert 0 < few < many / 10
