@@ -6,7 +6,7 @@ from pstl_lightning.cli import TRANSFER_COMMANDS, main
 
 if __name__ == "__main__":
     if TRANSFER_COMMANDS.intersection(sys.argv[1:2]):
-        # Lightning's imports make a million lasting objects, which the collector would visit again and again.
+        # Lightning's imports make very many lasting objects, which the collector would visit again and again.
         gc.disable()
         import_module("pytorch_lightning")
         gc.freeze()

@@ -1,4 +1,4 @@
-"""A fixed sparse matrix, whose products and their gradients are fast and repeat exactly on any device."""
+"""A fixed sparse matrix, whose products and their gradients are both fast."""
 
 from typing import Any
 
