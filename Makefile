@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint install
 
 demo: .venv/runs
-	$(BIN)/python -m pstl_lightning compare --methods '[zero_shot,finetune,search]' --strategies '[Subspace]'
+	$(BIN)/python -m pstl_lightning compare --methods '[zero_shot,finetune,search]' --strategies '[Subspace]' --jobs 2
 
 test: install
 	$(BIN)/python -m pytest -n 2

@@ -236,11 +236,13 @@ def peers(given, home):
 
 
 def demo(given, home):
-    """The two take turns, since a machine's speed drifts."""
+    """The commands take turns, since a machine's speed drifts."""
+    commands = {"make demo": (records.ROOT, ["--jobs=2"]), "with one job": (records.ROOT, [])}
+    commands |= {"released": (given.released, [])} if given.released else {}
     runs = []
-    for _, root in product(range(3), filter(None, (given.released, records.ROOT))):
-        found = records.command(DEMO, root=root)
-        runs += [run | {"code": root.name, "all": found["seconds"]} for run in found["runs"]]
+    for _, (name, (root, more)) in product(range(3), commands.items()):
+        found = records.command([*DEMO, *more], root=root)
+        runs += [run | {"code": name, "all": found["seconds"]} for run in found["runs"]]
     rows = [["Code", "Seconds, each time", "finetune", "search", "finetune's accuracy", "search's"]]
     for code, own in pd.DataFrame(runs).groupby("code"):
         means = own.groupby("method")[["seconds", "test_full"]].mean().loc[["finetune", "search"]]

@@ -54,6 +54,11 @@ class PlacementEnv(gymnasium.Env[Observation, np.int64]):
             mask=spaces.MultiBinary(MAX_GRID**2),
         )
 
+    @property
+    def macros_left(self) -> int:
+        """How many hard macros this episode has still to place."""
+        return len(self.placer.grid.order) - self._step
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
@@ -75,7 +80,7 @@ class PlacementEnv(gymnasium.Env[Observation, np.int64]):
             self._update_mask()
         if allowed and self._allowed.any():
             return self.observe(), 0.0, False, False, {}
-        self.outcome = self.placer.finish(self._position, len(order) - self._step)
+        self.outcome = self.placer.finish(self._position, self.macros_left)
         cost = self.outcome.cost
         info = {"dead_end": cost is None, **(cost._asdict() if cost else {})}
         return self.observe(), -self.outcome.score, True, False, info

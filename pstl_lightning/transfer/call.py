@@ -29,6 +29,7 @@ def compare(
     output: str | Path | None = None,
     resume: bool = False,
     seed: int = 0,
+    jobs: int = 1,
     metric: str | None = None,
     mode: Literal["max", "min"] | None = None,
     monitor: str | None = None,
@@ -57,6 +58,7 @@ def compare(
         output: The run folder. Default: a new one under ``runs/``.
         resume: Continue the run in ``output``, or add seeds to it.
         seed: The first seed.
+        jobs: How many methods to run at once, on a core each.
         metric: The value, logged by ``test_step``, to compare by. Default: an accuracy, or else a loss.
         mode: Whether that should be high or low. Default: by its name.
         monitor: The value, logged in validation, that picks the epoch and the learning rate. Default: a
@@ -83,6 +85,7 @@ def compare(
     options = {
         "seed_everything": seed,
         "seeds": seeds,
+        "jobs": jobs,
         "methods": [methods] if isinstance(methods, str) else methods,
         "source_weights": os.fspath(source) if is_file else None,
         "output": output,

@@ -3,8 +3,10 @@
 import shlex
 import sys
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from pstl_lightning.transfer import evaluation
 from pstl_lightning.transfer.comparison import Comparison, number
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.console import say
+from pstl_lightning.transfer.jobs import count_jobs, in_processes, shared_locks
 from pstl_lightning.transfer.launcher import Launcher, stop_on_signals
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.plan import Plan, choose_rows
@@ -23,7 +26,7 @@ from pstl_lightning.transfer.storage.checkpoints import save_module
 from pstl_lightning.transfer.storage.folder import check_data, check_output, claim_folder, keep_choices
 from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import export_safetensors
-from pstl_lightning.transfer.task import Task, source_weights_path
+from pstl_lightning.transfer.task import Task, Tasks, source_weights_path
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import scoring_trainer
 
@@ -46,33 +49,20 @@ def run(config: Config) -> Path | None:
     keep_choices(config)
     rows = choose_rows(config)
     with stop_on_signals(), ExitStack() as stack:
-        task = settled = None
+        tasks, settled = Tasks(config, rows), None
         if launcher.is_first:
             check_output(config, weights)
-            task = Task.load(config, first_seed, rows)
-            plan = Plan.rehearse(task, rows)
+            plan = Plan.rehearse(tasks.of(first_seed), rows)
             settled = stack.enter_context(claim_folder(config, weights)), plan
         stack.enter_context(launcher.joined())
         settled = launcher.agree(settled)
         assert settled is not None
-        experiment = Experiment(*settled, launcher, tracker)
+        experiment = Experiment(*settled, tasks, launcher, tracker)
         say(f"Run folder: {experiment.folder}")
         try:
-            results = []
-            for seed in seeds:
-                if task is None or task.seed != seed:
-                    task = Task.load(config, seed, rows)
-                    # Data that is prepared on first use would otherwise count in the first row's time.
-                    task.module(task.given)
-                # Every rank reads, in case reading moves a data set's own generator on.
-                fingerprints = task.fingerprints()
-                if launcher.is_first:
-                    check_data(experiment.folder, seed, fingerprints)
-                for row in experiment.plan.rows:
-                    results.append(experiment.result(task, row))
-                    experiment.publish(results)
-            if launcher.is_first and task is not None:
-                experiment.finish(task, results)
+            results = experiment.results(seeds)
+            if launcher.is_first:
+                experiment.finish(results)
         except (SystemExit, KeyboardInterrupt):
             folder = str(experiment.folder)
             how = f"--resume true --output {shlex.quote(folder)}"
@@ -82,53 +72,96 @@ def run(config: Config) -> Path | None:
     return experiment.folder
 
 
-@dataclass(frozen=True)
+@dataclass
 class Experiment:
     """A run in progress. Every rank does each step, and rank 0 writes."""
 
     folder: Path
     plan: Plan
+    tasks: Tasks
     launcher: Launcher
     tracker: Tracker
+    _checked: int | None = None
+    _locks: dict[Path, AbstractContextManager[Any]] = field(default_factory=dict)
 
-    def result(self, task: Task, row: Row) -> Result:
-        """Run ``row`` for one seed, unless an earlier attempt finished it."""
-        place = self._place(task, row)
-        if not self.launcher.agree(self._is_finished(place)):
-            with self.tracker.track(self.folder, place, row, task.seed):
-                found = (self._run_stages if row.stages else self._run_baseline)(task, row, place)
-                if self.launcher.is_first:
-                    result = {"method": row.method, "strategy": row.strategy, "seed": task.seed, **found}
-                    result["folder"] = self._relative(place)
-                    self.tracker.conclude(result)
-                    write_json(place / "result.json", result)
-            self.launcher.agree(None)
-        result = read_json(place / "result.json")
-        score = f"{self.plan.headline.metric} {number(result['test_full'])}"
-        say(f"seed {task.seed}  {row.label:<20} {score}  {result['seconds']:.1f} s")
-        if task.config.command == "fit":
-            for note in result.get("notes", ()):
-                say(f"  {note}")
-        return result
+    def results(self, seeds: range) -> list[Result]:
+        """Run every row for every seed. Print and publish each result as it comes."""
+        found: dict[tuple[int, int], Result] = {}
+        with self._running(seeds) as finished:
+            for result in finished:
+                row = Row(result["method"], result["strategy"])
+                found[result["seed"], self.plan.rows.index(row)] = result
+                results = [found[key] for key in sorted(found)]
+                self._announce(row, result)
+                self._publish(results)
+        return results
 
-    def publish(self, results: list[Result]) -> None:
-        path = self.folder / "results.json"
-        # A resumed run passes its finished rows again, and must not shorten the file meanwhile.
-        if self.launcher.is_first and not (path.exists() and len(read_json(path)["runs"]) > len(results)):
-            headline, notes = self.plan.headline, {"notes": self.plan.notes} if self.plan.notes else {}
-            write_json(path, {"metric": headline.metric, "mode": headline.mode, **notes, "runs": results})
-
-    def finish(self, task: Task, results: list[Result]) -> None:
+    def finish(self, results: list[Result]) -> None:
         """Write the report. After ``fit``, put the adapted model at the top of the folder."""
-        if task.config.command == "compare":
+        if self.tasks.config.command == "compare":
             table = Comparison(self.plan.headline.metric, self.plan.headline.mode, results).as_text()
             say("\n".join(["", table, *self.plan.notes, ""]))
         elif checkpoint := results[0].get("checkpoint"):
             weights = read_weights((self.folder / checkpoint).parent)
             copy_file(weights.path, self.folder / MODEL)
-            export_safetensors(task.module(weights), self.folder / "model.safetensors")
+            module = self.tasks.of(results[0]["seed"]).module(weights)
+            export_safetensors(module, self.folder / "model.safetensors")
             say(f"Model: {self.folder / MODEL}")
         say(f"Report: {write_report(self.folder)}")
+
+    def _running(self, seeds: range) -> AbstractContextManager[Iterator[Result]]:
+        cases = list(product(seeds, self.plan.rows))
+        if (jobs := count_jobs(self.tasks.config, self.launcher.ranks)) == 1:
+            return nullcontext(starmap(self._result, cases))
+        stages = (self._stage_folder(seed, row, name) for seed, row in cases for name in row.stages)
+        self._locks = shared_locks([self.folder, *stages])
+        # Each job prepares its data on one thread, so that jobs which share a seed round alike.
+        self.tasks.forget()
+        return in_processes(self._result, seeds, self.plan.rows, jobs)
+
+    def _alone_in(self, folder: Path) -> AbstractContextManager[Any]:
+        return self._locks.get(folder, nullcontext())
+
+    def _task(self, seed: int) -> Task:
+        task = self.tasks.of(seed)
+        if self._checked != seed:
+            # Data that is prepared on first use would otherwise count in the first row's time.
+            task.module(task.given)
+            # Every rank reads, in case reading moves a data set's own generator on.
+            fingerprints = task.fingerprints()
+            if self.launcher.is_first:
+                with self._alone_in(self.folder):
+                    check_data(self.folder, seed, fingerprints)
+            self._checked = seed
+        return task
+
+    def _result(self, seed: int, row: Row) -> Result:
+        """Run ``row`` for one seed, unless an earlier attempt finished it."""
+        task, place = self._task(seed), self._place(seed, row)
+        if not self.launcher.agree(self._is_finished(place)):
+            with self.tracker.track(self.folder, place, row, seed):
+                found = (self._run_stages if row.stages else self._run_baseline)(task, row, place)
+                if self.launcher.is_first:
+                    result = {"method": row.method, "strategy": row.strategy, "seed": seed, **found}
+                    result["folder"] = self._relative(place)
+                    self.tracker.conclude(result)
+                    write_json(place / "result.json", result)
+            self.launcher.agree(None)
+        return read_json(place / "result.json")
+
+    def _announce(self, row: Row, result: Result) -> None:
+        score = f"{self.plan.headline.metric} {number(result['test_full'])}"
+        say(f"seed {result['seed']}  {row.label:<20} {score}  {result['seconds']:.1f} s")
+        if self.tasks.config.command == "fit":
+            for note in result.get("notes", ()):
+                say(f"  {note}")
+
+    def _publish(self, results: list[Result]) -> None:
+        path = self.folder / "results.json"
+        # A resumed run passes its finished rows again, and must not shorten the file meanwhile.
+        if self.launcher.is_first and not (path.exists() and len(read_json(path)["runs"]) > len(results)):
+            headline, notes = self.plan.headline, {"notes": self.plan.notes} if self.plan.notes else {}
+            write_json(path, {"metric": headline.metric, "mode": headline.mode, **notes, "runs": results})
 
     def _is_finished(self, place: Path) -> bool:
         if not (place / "result.json").exists():
@@ -137,8 +170,12 @@ class Experiment:
         stages = [self.folder / path for path in result.get("stages", {}).values()]
         return (self.folder / result.get("checkpoint", "")).exists() and all(map(is_done, stages))
 
-    def _place(self, task: Task, row: Row) -> Path:
-        return self.folder / f"seed{task.seed}" / row.folder
+    def _place(self, seed: int, row: Row) -> Path:
+        return self.folder / f"seed{seed}" / row.folder
+
+    def _stage_folder(self, seed: int, row: Row, name: str) -> Path:
+        place = self._place(seed, row.owner(name))
+        return (place.parent if name == "source" else place) / name
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -149,9 +186,12 @@ class Experiment:
         for name in row.stages:
             if name == "source" and task.source is None:
                 continue
-            owner = row.owner(name)
-            folder = (place.parent if name == "source" else self._place(task, owner)) / name
-            record = Stage(name, owner, weights, folder, task, self.plan, self.launcher, self.tracker).run()
+            folder = self._stage_folder(task.seed, row, name)
+            stage = Stage(
+                name, row.owner(name), weights, folder, task, self.plan, self.launcher, self.tracker
+            )
+            with self._alone_in(folder):
+                record = stage.run()
             weights = read_weights(folder)
             found["stages"][name] = self._relative(folder)
             found["notes"] += [*record.get("search", {}).pop("notes", ()), *record.get("notes", ())]

@@ -33,7 +33,7 @@ class Launcher:
         spawns = not isinstance(strategy.launcher, kinds.launchers._SubprocessScriptLauncher | None)
         if spawns or (trainer.world_size > 1 and self._ddp is None):
             raise InputError("Stages run on one device or under DDP. Use --trainer.strategy ddp.")
-        self.is_first = trainer.is_global_zero
+        self.is_first, self.ranks = trainer.is_global_zero, trainer.world_size
 
     def delegate(self, config: Config) -> bool:
         """Run a DDP command in a process of its own if Python code called it, and say whether it did.

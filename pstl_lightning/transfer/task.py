@@ -90,3 +90,20 @@ class Task:
         if self.config.module_is_source and self.given is None:
             found["module's weights"] = digest(self.module(None).state_dict())
         return found
+
+
+class Tasks:
+    """A run's tasks, of which only the latest stays in memory."""
+
+    def __init__(self, config: Config, rows: list[Row]) -> None:
+        self.config, self._rows = config, rows
+        self._latest: Task | None = None
+
+    def of(self, seed: int) -> Task:
+        if self._latest is None or self._latest.seed != seed:
+            self.forget()
+            self._latest = Task.load(self.config, seed, self._rows)
+        return self._latest
+
+    def forget(self) -> None:
+        self._latest = None

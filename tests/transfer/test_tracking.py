@@ -62,7 +62,8 @@ def _own_wandb_folders(tmp_path):
     wandb.teardown()
 
 
-def test_compare_logs_a_run_per_method_and_seed(project):
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_compare_logs_a_run_per_method_and_seed(project, jobs):
     project.write(model="Hooked")
     args = (
         "--seeds",
@@ -74,7 +75,7 @@ def test_compare_logs_a_run_per_method_and_seed(project):
         "--model.picture",
         "true",
     )
-    results = project.run("compare", "out", *WANDB, *args, "--trainer.logger.log_model", "true")
+    results = project.run("compare", "out", *WANDB, *args, "--trainer.logger.log_model=true", "--jobs", jobs)
 
     runs = logged_runs(project.folder / "out")
     assert runs.keys() == {f"{name}-seed{seed}" for name in ("zero_shot", "pstl-Greedy") for seed in (0, 1)}

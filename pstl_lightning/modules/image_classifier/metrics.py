@@ -78,11 +78,12 @@ class Scorecard:
 
     def scores(self, selected_by: str, also: Iterable[str] = ()) -> dict[str, Tensor]:
         """Return the mean cross-entropy, the named metrics, and ``score``, by which models are selected."""
-        answers, (logits, truth) = self._answers(), self.outputs()
+        logits, truth = self.outputs()
+        chances = self._chances(logits, truth)
         known, log_probabilities = truth < logits.shape[1], F.log_softmax(logits.float(), 1)
         loss = F.nll_loss(log_probabilities, truth * known, reduction="none")
         brier = log_probabilities.exp().square().sum(1) - 2 * (-loss).exp() * known + 1
-        found = {name: METRICS[name](*answers) for name in dict.fromkeys([*also, selected_by])}
+        found = {name: METRICS[name](chances, truth) for name in dict.fromkeys([*also, selected_by])}
         # A diverged network is wrong on every image.
         found["loss"] = loss[known].nan_to_num(torch.inf, torch.inf).mean()
         found["score"] = selection_score(found[selected_by], brier.nan_to_num(2.0).mean(), self.images)
@@ -90,23 +91,23 @@ class Scorecard:
 
     def confusion(self) -> Tensor:
         """Return the counts: a row for each true class, a column for each predicted one."""
-        chances, truth = self._answers()
+        logits, truth = self.outputs()
+        chances = self._chances(logits, truth)
         return classification.multiclass_confusion_matrix(chances, truth, chances.shape[1])
 
     def confidences(self) -> tuple[Tensor, Tensor]:
         """Return the probability that each answer was given, and whether it was right."""
-        chances, truth = self._answers()
-        confidence, guess = chances.max(1)
+        logits, truth = self.outputs()
+        confidence, guess = self._chances(logits, truth).max(1)
         return confidence.float(), guess == truth
 
     def calibration_error(self) -> float:
         """Return the mean gap between confidence and accuracy, over equally wide bins of confidence."""
         return float(classification.binary_calibration_error(*self.confidences(), CALIBRATION_BINS))
 
-    def _answers(self) -> tuple[Tensor, Tensor]:
-        logits, truth = self.outputs()
+    def _chances(self, logits: Tensor, truth: Tensor) -> Tensor:
         count = max(2, len(self.names))
         chances = F.pad(probabilities(logits), (0, count - logits.shape[1]))
         diverged = ~logits.isfinite().all(1)
         chances[diverged] = F.one_hot((truth[diverged] == 0).long(), count).double()
-        return chances, truth
+        return chances

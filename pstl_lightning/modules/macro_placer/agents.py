@@ -107,12 +107,11 @@ class GridAgent(Agent):
             with torch.no_grad():
                 logits = self._logits(policy, [game.state for game in live])[0].cpu().numpy()
             # Only the last step, which places the soft macros, is worth a thread.
-            threads = torch.get_num_threads() if live[0].left == 1 else 1
-            turns = in_threads(
-                lambda turn: turn[0].step(turn[1]), list(zip(live, logits, strict=True)), threads
-            )
-            live = [game for game, over in zip(live, list(turns), strict=True) if not over]
-        return [Episode(game.seed, game.outcome, game.steps if explore else []) for game in games]
+            threads = torch.get_num_threads() if live[0].env.macros_left == 1 else 1
+            turns = list(zip(live, logits, strict=True))
+            list(in_threads(lambda turn: turn[0].step(turn[1]), turns, threads))
+            live = [game for game in live if game.env.outcome is None]
+        return [game.episode(explore) for game in games]
 
     def rate(self, policy: nn.Module, steps: Sequence[Any]) -> Rating:
         logits, value = self._logits(policy, [step[:-1] for step in steps])
@@ -133,31 +132,28 @@ class GridAgent(Agent):
 class _Game:
     """One episode of a copy of the environment."""
 
-    outcome: EpisodeResult
-
     def __init__(self, env: PlacementEnv, seed: int) -> None:
-        self._env, self.seed, self._random = copy(env), seed, np.random.default_rng(seed)
-        self.steps: list[Any] = []
-        self.left = len(env.placer.grid.order) - env.placer.grid.standing
-        self._see(self._env.reset()[0])
+        self.env, self._seed, self._random = copy(env), seed, np.random.default_rng(seed)
+        self._steps: list[Any] = []
+        self._see(self.env.reset()[0])
 
     def _see(self, seen: Observation) -> None:
-        mask = seen["mask"].reshape(MAX_GRID, MAX_GRID)[self._env.window].astype(bool)
+        mask = seen["mask"].reshape(MAX_GRID, MAX_GRID)[self.env.window].astype(bool)
         self.state = seen["nodes"], seen["current"], mask
 
-    def step(self, logits: Floats) -> bool:
-        """Sample a cell and take it. Tell whether the episode is over."""
-        (rows, columns), mask = self._env.window, self.state[-1]
+    def step(self, logits: Floats) -> None:
+        """Sample a cell and take it."""
+        (rows, columns), mask = self.env.window, self.state[-1]
         # The same noise for every candidate of a search, even one whose logits overflow.
         noisy = np.nan_to_num(logits).clip(-1e30, 1e30) + self._random.gumbel(size=mask.size)
         cell = int(np.where(mask.ravel(), noisy, -np.inf).argmax())
-        self.steps.append((*self.state, cell))
-        self.left -= 1
+        self._steps.append((*self.state, cell))
         row, column = divmod(cell, mask.shape[1])
-        self._see(self._env.step((rows.start + row) * MAX_GRID + columns.start + column)[0])
-        if self._env.outcome is not None:
-            self.outcome = self._env.outcome
-        return self._env.outcome is not None
+        self._see(self.env.step((rows.start + row) * MAX_GRID + columns.start + column)[0])
+
+    def episode(self, explored: bool) -> Episode:
+        assert self.env.outcome is not None
+        return Episode(self._seed, self.env.outcome, self._steps if explored else [])
 
 
 def _tensors(policy: nn.Module, *arrays: Any) -> list[Tensor]:

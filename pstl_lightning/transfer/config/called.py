@@ -11,7 +11,7 @@ from torch import nn
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.packages import PACKAGES, package_of
-from pstl_lightning.transfer.config.options import Config, check_stage
+from pstl_lightning.transfer.config.options import NOT_STORED, Config, check_stage
 from pstl_lightning.transfer.methods import TRAINED_STAGES
 from pstl_lightning.transfer.storage.formats import FORMAT
 
@@ -25,7 +25,7 @@ class CalledConfig(Config):
     module_is_source = True
 
     def __init__(self, objects: dict[str, Any], options: dict[str, Any]) -> None:
-        for name in ("seeds", "patience"):
+        for name in ("seeds", "jobs", "patience"):
             if options[name] is not None and not (isinstance(options[name], int) and options[name] > 0):
                 raise InputError(f"{name} must be a whole number above 0, not {options[name]!r}.")
         for name in ("mode", "monitor_mode"):
@@ -46,7 +46,7 @@ class CalledConfig(Config):
 
     def resolved(self, stored: dict[str, Any] | None = None) -> dict[str, Any]:
         """Objects are described, so it is no config for the command line."""
-        options = {name: value for name, value in self._options.items() if name not in ("output", "resume")}
+        options = {name: value for name, value in self._options.items() if name not in NOT_STORED}
         objects = {name: _describe(value) for name, value in self._objects.items()}
         data = {name: self._objects[name] and _name(self._objects[name]) for name in ("data", "source")}
         now = {"format": FORMAT, **_describe(options), **objects, **data, "model": self._described}

@@ -12,6 +12,8 @@ from jsonargparse import Namespace
 from pstl_lightning.errors import InputError, is_out_of_memory
 from pstl_lightning.packages import MISCONFIGURED
 
+NOT_STORED = ("output", "resume", "ckpt_path", "jobs")
+"""Options that say where and how a command runs, and not what it finds."""
 _UNION_LINES = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
 
 

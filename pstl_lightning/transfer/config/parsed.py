@@ -7,7 +7,7 @@ from jsonargparse import Namespace
 from pytorch_lightning.cli import LightningArgumentParser
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.transfer.config.options import Config, blame, check_stage
+from pstl_lightning.transfer.config.options import NOT_STORED, Config, blame, check_stage
 from pstl_lightning.transfer.methods import TRAINED_STAGES
 
 
@@ -37,7 +37,7 @@ class ParsedConfig(Config):
         with blame("the run's config.yaml"):
             options = self.options if stored is None else self._parser.parse_object(stored)
         settings: dict[str, Any] = yaml.safe_load(self._parser.dump(options, skip_unset=False))
-        return {key: value for key, value in settings.items() if key not in ("output", "resume", "ckpt_path")}
+        return {key: value for key, value in settings.items() if key not in NOT_STORED}
 
     def build(self, section: str, options: Namespace | None = None) -> Any:
         options = self.options[section] if options is None else options

@@ -10,8 +10,6 @@ from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import PositiveInt
 from pytorch_lightning.cli import LightningArgumentParser
 
-import pstl_lightning
-from pstl_lightning import datamodules, modules
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.errors import InputError
 from pstl_lightning.packages import PACKAGES, package_of
@@ -19,12 +17,12 @@ from pstl_lightning.search import Strategy
 from pstl_lightning.transfer.config.files import model_path, resolve_configs
 from pstl_lightning.transfer.config.options import Config, condense
 from pstl_lightning.transfer.config.parsed import ParsedConfig
+from pstl_lightning.transfer.config.short_names import CLASSES, PARSER_MODE, expand_args
 from pstl_lightning.transfer.methods import METHODS, TRAINED_STAGES
 from pstl_lightning.transfer.storage.formats import FORMAT
 
-_CLASSES = [*modules.__all__, *datamodules.__all__, "Greedy", "Subspace"]
 # One config file serves every command, but on the command line these would be ignored in silence.
-_NOT_FOR = {"fit": {"--seeds", "--methods", "--strategies"}, "compare": {"--method"}}
+_NOT_FOR = {"fit": {"--seeds", "--methods", "--strategies", "--jobs"}, "compare": {"--method"}}
 _OUTPUT_HELP = {
     "predict": "The CSV file to write, or a folder for predictions.csv. Default: a new folder under runs/.",
     "export": "A .safetensors, .onnx or .pt2 file. Default: the checkpoint's name, ending in .safetensors.",
@@ -34,7 +32,7 @@ _OUTPUT_HELP = {
 def command_parser(command: str, description: str, package: Any) -> LightningArgumentParser:
     """Return a command's parser. It builds nothing, because every stage needs objects of its own."""
     usage = f"python -m pstl_lightning {command} [--config FILE] [--print_config] [--OPTION VALUE ...]"
-    epilog = f"Built-in classes: {', '.join(_CLASSES)}."
+    epilog = f"Built-in classes: {', '.join(CLASSES)}."
     parser = LightningArgumentParser(description=description, usage=usage, epilog=epilog, exit_on_error=False)
     add = parser.add_argument
     add("-c", "--config", action="config", help="A YAML file of options. Later files and options win.")
@@ -52,6 +50,7 @@ def command_parser(command: str, description: str, package: Any) -> LightningArg
     add("--methods", type=list[str] | None, help="What compare runs. Default: all that the model offers.")
     add("--strategies", type=list[str] | None, help="What compare runs search and pstl under. Default: all.")
     add("--seeds", type=PositiveInt, default=3, help="How many seeds compare runs, from seed_everything.")
+    add("--jobs", type=PositiveInt, default=1, help="How many methods compare runs at once, on a core each.")
     parser.add_class_arguments(
         package.Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True
     )
@@ -94,8 +93,9 @@ def parse_config(
     package = _package(model_path(resolved))
     parser = command_parser(command, description, package)
     root = within(parser)
+    root.parser_mode = PARSER_MODE
     # As a default, Subspace would hand its own defaults on to any strategy that replaces it.
-    options = _parse(root, [command, "--search=pstl_lightning.search.Subspace", *resolved], _CLASSES)[command]
+    options = _parse(root, [command, "--search=Subspace", *resolved])[command]
     return ParsedConfig(parser, options, command, args, name, package)
 
 
@@ -107,17 +107,12 @@ def _package(class_path: str) -> Any:
         return package_of(None)
 
 
-def _parse(root: ArgumentParser, args: list[str], untried: list[str]) -> Namespace:
-    """A short class name resolves once its class is imported, and other domains would only cost time."""
+def _parse(root: ArgumentParser, args: list[str]) -> Namespace:
     try:
-        return root.parse_args(args)
+        return root.parse_args(expand_args(args))
     except ArgumentError as error:
         message = condense(error)
-    unknown = message.partition("Expected a dot import path string: ")[2].partition(" ")[0]
-    if unknown in untried:
-        pstl_lightning.__getattr__(unknown)
-        return _parse(root, args, [name for name in untried if name != unknown])
-    if unknown:
-        close = " or ".join(difflib.get_close_matches(unknown, _CLASSES, cutoff=0.5) or _CLASSES)
+    if unknown := message.partition("Expected a dot import path string: ")[2].partition(" ")[0]:
+        close = " or ".join(difflib.get_close_matches(unknown, CLASSES, cutoff=0.5) or CLASSES)
         message = f"There is no class {unknown} for that option. Use {close}, or your own as module.Class."
     raise InputError(f"{message}\nSee python -m pstl_lightning {args[0]} --help.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from pytorch_lightning import LightningDataModule
 
 from pstl_lightning import Greedy, cli
 
@@ -136,6 +137,29 @@ def test_short_names_resolve_in_a_new_process_and_are_stored_as_public_paths(tmp
     config = yaml.safe_load(done.stdout)
     assert config["model"]["class_path"] == "pstl_lightning.MacroPlacer"
     assert config["data"]["class_path"] == "pstl_lightning.NetlistDataModule"
+
+
+class MNISTDataModule(LightningDataModule):
+    """Another package's class with a built-in one's name, as Bolts has."""
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--config", "configs/images/mnist_usps.yaml"],
+        ["--source", "MNISTDataModule"],
+        ["--source.class_path=MNISTDataModule"],
+        ["--source={class_path: MNISTDataModule}"],
+    ],
+)
+def test_a_short_name_means_the_built_in_class_whatever_else_is_imported(capsys, args):
+    assert printed_config(capsys, *args)["source"]["class_path"] == "pstl_lightning.MNISTDataModule"
+
+
+def test_a_value_that_is_no_class_keeps_its_spelling(capsys):
+    config = printed_config(capsys, "--metric", "Greedy", "--model.dict_kwargs.search=Greedy")
+
+    assert config["metric"] == config["model"]["dict_kwargs"]["search"] == "Greedy"
 
 
 def imported_by(folder, *args):

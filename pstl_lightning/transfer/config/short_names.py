@@ -1,0 +1,35 @@
+"""A built-in class's short name means that class, even if another package has one of the same name.
+
+jsonargparse would look among whatever classes are imported, and importing every domain costs time.
+"""
+
+import re
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader, set_loader
+
+from pstl_lightning import datamodules, modules
+
+CLASSES = [*modules.__all__, *datamodules.__all__, "Greedy", "Subspace"]
+PARSER_MODE = "pstl_lightning"
+"""YAML, with short names written out."""
+_NAMES_A_CLASS = re.compile(r"class_path|(model|data|source|search)(\.class_path|\.help)?")
+
+
+def expand_args(args: list[str]) -> list[str]:
+    """Return a command line with its short names written out."""
+    expanded = []
+    for before, arg in zip(["", *args], args, strict=False):
+        option, equals, value = arg.partition("=") if arg.startswith("--") else ("", "", arg)
+        expanded.append(option + equals + _expand(value, (option or before).removeprefix("--")))
+    return expanded
+
+
+def _expand(value: Any, option: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _expand(part, f"{option}.{key}".lstrip(".")) for key, part in value.items()}
+    return f"pstl_lightning.{value}" if _NAMES_A_CLASS.fullmatch(option) and value in CLASSES else value
+
+
+set_loader(PARSER_MODE, lambda text: _expand(get_loader("yaml")(text)), (yaml.YAMLError,))
