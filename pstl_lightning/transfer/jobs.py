@@ -1,5 +1,6 @@
 """``compare --jobs``: forked processes of one thread each, which share out the seeds and then their rows."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -88,6 +89,7 @@ def _enter(worker: _Worker, listening: int, parents: int) -> None:
     """Set a new process up. It ends when its parent closes the pipe, as even a killed parent does."""
     global _worker
     _worker = worker
+    gc.freeze()  # Visiting the parent's objects would copy their memory.
     os.close(parents)
     threading.Thread(target=_exit_on_close, args=(listening,), daemon=True).start()
     # More threads would also hang, because OpenMP's stayed behind in the parent.
