@@ -91,7 +91,10 @@ class TransferModule(LightningModule):
         _check_spelling(cls, TransferModule)  # type: ignore[arg-type]
 
     def adapt_to(self, datamodule: LightningDataModule) -> None:
-        """Build the network for this data, or fit a trained one to it. A second call changes nothing."""
+        """Build the network for this data, or fit a trained one to it.
+
+        The DataModule is set up by then. A second call must change nothing.
+        """
 
     def attach_to(self, datamodule: LightningDataModule) -> None:
         """Get ready for ``validate`` or ``test``. Override it if adapting would change trained outputs."""
@@ -101,29 +104,46 @@ class TransferModule(LightningModule):
         """Freeze layers or set a budget. ``method`` is the one that ends with this stage."""
 
     def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
-        """Return Trainer arguments, ``patience`` and ``keep_last``, for what the config leaves unset."""
+        """Return Trainer arguments, ``patience`` and ``keep_last``, for what the config leaves unset.
+
+        With ``keep_last`` and no ``patience``, the last epoch is kept in place of the best, as suits a rate
+        that falls to zero.
+        """
         return {}
 
     def search_fitness(self, batch: Any) -> Tensor:
-        """Return a value per sample, or one number; lower is better. Without it, the training loss serves."""
+        """Return a value per sample, or one number; lower is better. Without it, the training loss serves.
+
+        What it does to buffers, or appends to the module's lists, is undone.
+        """
         raise NotImplementedError
 
     def search_metric(self) -> DatasetMetric | None:
         """Return a metric of the whole data set for the search to follow, after the fitness."""
 
     def fit_probe(self, datamodule: LightningDataModule) -> None:
-        """Fit only the output layer. Without it, the probe is a regression on that layer's inputs."""
+        """Fit only the output layer. Without it, the probe is a regression on that layer's inputs.
+
+        The module is on its device, and the data is not.
+        """
 
     def run_baseline(self, name: str, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Run one of ``baselines``, and return at least its ``test`` and ``test_full``."""
         raise InputError(f"The model lists the baseline {name}, but has no run_baseline. Define it.")
 
     def end_method(self, method: str, datamodule: LightningDataModule) -> bool:
-        """Calibrate a method's final weights, say, and tell if they changed. No stage starts from them."""
+        """Calibrate a method's final weights, say, and tell if they changed.
+
+        Every rank calls it before the method is scored. Changed weights are saved as the method's model,
+        and no stage starts from them.
+        """
         return False
 
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any] | None:
-        """Write a scored method's files to ``folder``, and return entries for ``results.json``."""
+        """Write a scored method's files to ``folder``, and return entries for ``results.json``.
+
+        Rank 0 calls it. Numbers become columns of the table, and each PNG goes into the report and to W&B.
+        """
 
     def import_weights(self, state_dict: dict[str, Tensor], metadata: dict[str, str]) -> None:
         """Take the tensors and metadata of a weights file that is not one of this module's checkpoints."""
@@ -165,7 +185,7 @@ class TransferDataModule(LightningDataModule):
         """Agree with the source on what is held out. It is called on the target, before either is set up."""
 
     def full_test_dataloader(self) -> Any:
-        """Return all held-out data, which is scored as ``test_full``."""
+        """Return all held-out data, which is scored as ``test_full``. The default is the test set."""
         return self.test_dataloader()
 
     def fingerprint(self) -> str | None:
