@@ -90,7 +90,11 @@ def read_methylation(sheet: Sheet, missing: Sequence[str] = ()) -> Table:
         labels = [cpg_column]
     p_values = {} if cpgs_in_header else _p_value_columns(header, columns)
     texts, values = _read_blocks(sheet, labels, columns, p_values, gaps)
-    names = texts[labels[0]]
+    if not (names := texts[labels[0]]):
+        raise InputError(
+            f"{sheet.file}: no row has a name in the column {sheet.header[labels[0]]!r}. "
+            "Put the CpG names or subject ids there."
+        )
     _to_betas(values, names, [header[column] for column in columns], sheet.file)
     axes = [] if cpg_column is not None else id_columns(header, texts)
     if not cpgs_in_header:

@@ -214,6 +214,7 @@ def put(frame, value):
         ("outcomes", lambda frame: pd.concat([frame, frame[3:4]]), "duplicate ids.*'90-S003'"),
         ("outcomes", lambda frame: frame.rename({"90-S004": "90.s003"}), "duplicate ids.*'90.s003'"),
         ("outcomes", lambda frame: frame.rename("P{}".format), "share no subject ids.*'90-S011'.*'P90-S000'"),
+        ("betas", lambda frame: frame.rename(lambda _: "", axis=1), "no row has a name.*CpG names"),
         ("betas", lambda frame: (frame * 20_000).round(), "raw intensities"),
         ("betas", lambda frame: 6 + frame * 9, "raw intensities"),
         ("betas", lambda frame: put(frame, -9), "-9 .row 'cg00000001', column '90-S003'. is no beta"),
