@@ -106,6 +106,8 @@ class Strategy(ABC):
     generations: int
     checks_batches = False
     """Whether it sees to batches without a fitness itself. If not, they are left out before it starts."""
+    yields_to_training = False
+    """Whether in ``pstl`` any gain in validation replaces its weights, and not only one beyond noise."""
 
     @abstractmethod
     def start(self, problem: Problem, state: dict[str, Any] | None = None) -> "Search":

@@ -182,7 +182,8 @@ class Stage:
             if not knows_its_rate:
                 record.setdefault("untuned", "it tried one learning rate")
         started = time.perf_counter()
-        if "search" in self.row.stages and "diverged" not in record and record["validation"] != initial:
+        is_guarded = "search" in self.row.stages and not self.task.strategy(self.row).yields_to_training
+        if is_guarded and "diverged" not in record and record["validation"] != initial:
             record |= self._unless_noise(initial, record["notes"])
         return {**record, "seconds": seconds + record["seconds"] + time.perf_counter() - started}
 

@@ -47,6 +47,9 @@ class Greedy(Strategy):
             can wreck a confidently wrong network.
     """
 
+    # Its weights have passed no held-out test, and a few validation samples would hide a large gain.
+    yields_to_training = True
+
     def __init__(
         self,
         generations: int = 50,

@@ -214,7 +214,6 @@ def put(frame, value):
         ("outcomes", lambda frame: pd.concat([frame, frame[3:4]]), "duplicate ids.*'90-S003'"),
         ("outcomes", lambda frame: frame.rename({"90-S004": "90.s003"}), "duplicate ids.*'90.s003'"),
         ("outcomes", lambda frame: frame.rename("P{}".format), "share no subject ids.*'90-S011'.*'P90-S000'"),
-        ("betas", lambda frame: frame.rename(lambda _: "", axis=1), "no row has a name.*CpG names"),
         ("betas", lambda frame: (frame * 20_000).round(), "raw intensities"),
         ("betas", lambda frame: 6 + frame * 9, "raw intensities"),
         ("betas", lambda frame: put(frame, -9), "-9 .row 'cg00000001', column '90-S003'. is no beta"),
@@ -229,6 +228,12 @@ def test_a_faulty_table_is_refused_with_an_example(study, part, change, message)
     setattr(study, part, change(getattr(study, part)))
     with pytest.raises(InputError, match=message):
         read(study.save())
+
+
+def test_a_matrix_whose_rows_have_no_names_is_refused_for_that(study):
+    study.betas = study.betas.rename(lambda _: "", axis=1)
+    with pytest.raises(InputError, match="no row has a name in the column 'ID_REF'"):
+        read(study.save(), kind="methylation")
 
 
 def test_a_table_without_ids_is_refused(study):
