@@ -55,7 +55,9 @@ def in_processes(
             futures = [pool.submit(_run_next) for _ in range(runs)]
             yield (_told(*done.result()) for done in messages.tracked(as_completed(futures), "Runs", runs))
             pool.shutdown()
-        except BrokenExecutor:
+        except BrokenExecutor as error:
+            if error.__cause__:  # A job's own error could not be sent, and the cause shows why.
+                raise
             raise InputError(
                 "A job was killed, most likely for lack of memory. Lower jobs, and resume."
             ) from None
