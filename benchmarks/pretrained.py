@@ -57,7 +57,7 @@ def tables(results, labels, backbone):
     for key, title, digits in (("seconds", "CPU seconds", 1), ("ece", "Calibration error", 3)):
         table = means[key].reindex(index=tasks, columns=methods)
         table.loc["mean"] = table.mean(skipna=False)
-        cells = table.map(f"{{:.{digits}f}}".format, na_action="ignore").fillna("").reset_index()
+        cells = table.map(f"{{:.{digits}f}}".format).replace("nan", "").reset_index()
         records.show(title, [["Task", *methods], *cells.to_numpy().tolist()])
     print("\nCommits:", dict(results.groupby("method").commit.agg(lambda own: " ".join(own.unique()))))
     return means.loc[tasks]
