@@ -5,7 +5,7 @@ from pytorch_lightning import seed_everything
 from scipy import stats
 from torch.nn import functional as F
 
-from pstl_lightning import cli, messages
+from pstl_lightning import Greedy, cli, messages
 from tests.transfer import plain
 
 
@@ -98,7 +98,11 @@ def test_pstl_keeps_the_searched_weights_when_training_harms_them(project):
 
 
 @pytest.mark.parametrize(("start", "replaced"), [("good", False), ("poor", True)])
-def test_pstl_replaces_the_searched_weights_only_on_a_gain_beyond_noise(project, start, replaced, on_cpu):
+def test_pstl_replaces_the_searched_weights_only_on_a_gain_beyond_noise(
+    project, start, replaced, on_cpu, monkeypatch
+):
+    """Greedy stands in for a guarded strategy, since it leaves training something to gain."""
+    monkeypatch.setattr(Greedy, "yields_to_training", False)
     args = ("--trainer.max_epochs", 15, "--stages.source.max_epochs", 1, "--search", "Greedy")
     slight = ("--model.learning_rates", "[0.02]" if replaced else "[0.0003]")
     project.write(model="Hooked", stages={"search": {"max_epochs": 1 if replaced else 60}})

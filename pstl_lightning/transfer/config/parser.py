@@ -95,7 +95,7 @@ def parse_config(
     root = within(parser)
     root.parser_mode = PARSER_MODE
     # As a default, Subspace would hand its own defaults on to any strategy that replaces it.
-    options = _parse(root, [command, "--search=Subspace", *resolved])[command]
+    options = _parse(root, [command, "--search=pstl_lightning.search.Subspace", *resolved])[command]
     return ParsedConfig(parser, options, command, args, name, package)
 
 

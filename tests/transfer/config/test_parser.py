@@ -156,6 +156,14 @@ def test_a_short_name_means_the_built_in_class_whatever_else_is_imported(capsys,
     assert printed_config(capsys, *args)["source"]["class_path"] == "pstl_lightning.MNISTDataModule"
 
 
+@pytest.mark.parametrize(
+    ("args", "stored"),
+    [([], "search.Subspace"), (["--search=Subspace"], "Subspace"), (["--search=Greedy"], "Greedy")],
+)
+def test_a_strategy_is_spelt_as_released_runs_store_it_so_that_they_resume(capsys, args, stored):
+    assert printed_config(capsys, *args)["search"]["class_path"] == f"pstl_lightning.{stored}"
+
+
 def test_a_value_that_is_no_class_keeps_its_spelling(capsys):
     config = printed_config(capsys, "--metric", "Greedy", "--model.dict_kwargs.search=Greedy")
 
