@@ -11,7 +11,7 @@ from torch import Tensor
 from pstl_lightning.callbacks.refusals import check_step, check_trainer, explaining, without_collectives
 from pstl_lightning.callbacks.training_step import TrainingStep
 from pstl_lightning.contracts import module_hooks, overridden
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, require_at_least
 from pstl_lightning.loop import Generation, SearchLoop
 from pstl_lightning.packages import EitherCallback
 from pstl_lightning.search import Problem, Strategy, Subspace
@@ -21,7 +21,6 @@ from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.search.metric_search import Objective
 from pstl_lightning.search.parameters import select_parameters
 from pstl_lightning.search.progress import Progress
-from pstl_lightning.search.strategy import require_at_least
 
 
 class ParameterSearch(EitherCallback):

@@ -3,7 +3,9 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+
+from pstl_lightning.errors import listed
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _SYNONYMS = {
@@ -15,7 +17,6 @@ _SYNONYMS = {
 }
 _HOMONYMS = {"plane": "airplane"}
 """Words with other senses too. They are synonyms only if most of the other classes match."""
-SHOWN = 30
 
 
 def match_classes(wanted: Sequence[str], known: Sequence[str]) -> list[int | None]:
@@ -48,13 +49,6 @@ def describe_matches(wanted: Sequence[str], known: Sequence[str], rows: Sequence
     return (
         f"matched {listed(sorted(matched, key=lambda it: ' = ' not in it))}; no match for {listed(unmatched)}"
     )
-
-
-def listed(names: Iterable[str]) -> str:
-    """Join the first few names for a message."""
-    names = list(names)
-    more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
-    return (", ".join(names[:SHOWN]) or "none") + more
 
 
 def _match(wanted: Sequence[str], known: Sequence[str], synonyms: Mapping[str, str]) -> list[int | None]:

@@ -10,14 +10,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.samplers import EvaluationSampler
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, require_at_least
 from pstl_lightning.files import data_root, find_data
 from pstl_lightning.placement import load_design
 from pstl_lightning.placement.design import Design, Keepouts
 from pstl_lightning.placement.generated import generate_design
 from pstl_lightning.placement.io.published import fetch_design, is_rebuilt, published
 from pstl_lightning.placement.placer import Placer
-from pstl_lightning.search.strategy import require_at_least
 from pstl_lightning.seeding import derive_seed, run_seed
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision import models
 
-from pstl_lightning.errors import InputError, enough_memory
+from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.networks.cifarnet import CifarNet
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.networks.stochasticnet import StochasticNet
@@ -83,7 +83,7 @@ class Backbone(ABC):
             raise
         except Exception as error:  # Each hub client has error types of its own.
             raise InputError(
-                f"backbone: cannot get the weights of {self.name} ({_first_line(error)}). Check the "
+                f"backbone: cannot get the weights of {self.name} ({cause_of(error)}). Check the "
                 "connection, give a weights file as source_weights, or set pretrained to false."
             ) from error
 
@@ -105,7 +105,7 @@ class Backbone(ABC):
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(
-                f"image_size: {self.name} cannot read {self.image_size} pixels ({_first_line(error)}). "
+                f"image_size: {self.name} cannot read {self.image_size} pixels ({cause_of(error)}). "
                 "Leave image_size out to use the network's own."
             ) from error
         return network.train()
@@ -214,7 +214,3 @@ def _timm_knows(model: str) -> bool:
     except RuntimeError:  # An unknown weights tag.
         return False
     return timm.is_model(model)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

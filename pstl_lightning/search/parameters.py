@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 from pstl_lightning.networks.taps import is_tap
 
 
@@ -27,7 +27,7 @@ def select_parameters(network: nn.Module, patterns: str | Sequence[str] | None =
     for pattern in [patterns] if isinstance(patterns, str) else ["*"] if patterns is None else patterns:
         matches = {id(p) for name, p in every.items() if _matches(name, pattern)}
         if not matches:
-            names = ", ".join(every if len(every) <= 8 else [*list(every)[:4], "...", *list(every)[-4:]])
+            names = listed(reversed(every), 8)  # The last layers are the likeliest to be meant.
             raise InputError(f"parameters: {pattern!r} matches no parameter. Match one of: {names}.")
         if not matches & free:
             raise InputError(

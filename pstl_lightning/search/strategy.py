@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import listed
 from pstl_lightning.networks.taps import is_tap
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.head import Bypass, Head
@@ -27,13 +27,6 @@ def bar(best: float) -> float:
 def beats(fitness: float, best: float) -> bool:
     """Tell whether a candidate wins. A non-finite fitness loses, and any finite one beats it."""
     return math.isfinite(fitness) and fitness < bar(best)
-
-
-def require_at_least(least: float, **options: float | None) -> None:
-    """Refuse an option that is given and below ``least``."""
-    for name, value in options.items():
-        if value is not None and not value >= least:
-            raise InputError(f"{name} is {value}. Make it {least} or more.")
 
 
 @dataclass(frozen=True)
@@ -75,18 +68,15 @@ def announce(
 ) -> None:
     """Say what a search will move and what it leaves. ``moving`` counts the values under each name."""
 
-    def some(names: Sequence[str]) -> str:
-        return ", ".join(names if len(names) <= 8 else [*names[:3], "...", *names[-3:]])
-
     left = [p for name, p in problem.network.named_parameters() if name not in moving and not is_tap(name)]
     sizes = (tensor.numel() for tensor in left if not is_lazy(tensor))
     fate = (
-        f"It discards the trained values of {some(discarded)}"
+        f"It discards the trained values of {listed(discarded, 8)}"
         if discarded
         else "It discards no trained layer"
     )
     problem.say(
-        f"{strategy} moves {sum(moving.values()):,} values in {some(list(moving))}, and leaves "
+        f"{strategy} moves {sum(moving.values()):,} values in {listed(moving, 8)}, and leaves "
         f"{sum(sizes):,} in {len(left)} other tensors. {fate}."
     )
 

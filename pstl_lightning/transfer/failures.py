@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from pstl_lightning.errors import InputError, is_out_of_memory
+from pstl_lightning.errors import InputError, cause_of, is_out_of_memory
 from pstl_lightning.networks.loading import non_finite
 from pstl_lightning.packages import MISCONFIGURED, PACKAGES
 
@@ -27,7 +27,7 @@ def lightning_refusals() -> Iterator[None]:
         raised_in = str(frame.f_globals.get("__name__"))
         own = raised_in.startswith(tuple(f"{package.__name__}." for package in PACKAGES))
         if own and type(error) in (ValueError, RuntimeError, *MISCONFIGURED) and not is_out_of_memory(error):
-            raise InputError(f"trainer: {_short(error)}") from error
+            raise InputError(f"trainer: {cause_of(error)}") from error
         raise
 
 
@@ -43,10 +43,6 @@ def first_meeting(module: object, data: object) -> Iterator[None]:
         last = next((frame for frame in reversed(frames) if "-packages" not in frame.filename), frames[-1])
         raise InputError(
             f"{type(module).__name__} fails on the data of {type(data).__name__}, with "
-            f"{type(error).__name__}: {_short(error)} ({last.filename}, line {last.lineno}). "
+            f"{type(error).__name__}: {cause_of(error)} ({last.filename}, line {last.lineno}). "
             "Check that the model and the data go together."
         ) from error
-
-
-def _short(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]

@@ -32,7 +32,7 @@ from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import Weights
 from pstl_lightning.transfer.task import Task
 from pstl_lightning.transfer.tracking import Tracker
-from pstl_lightning.transfer.trainers import fitting_trainer, listed, scoring_trainer, stage_options
+from pstl_lightning.transfer.trainers import as_list, fitting_trainer, scoring_trainer, stage_options
 
 MODEL, RECORD, LAST = "model.ckpt", "stage.json", "last.ckpt"
 
@@ -251,9 +251,9 @@ class Stage:
         options = stage_options(config, module, self.name, self.row.method)
         best = BestWeights(monitor, mode, options.get("keep_last", False) and not options["patience"])
         scale = None if self.factor is None else ScaleRates(self.factor)
-        callbacks = [ReseedEpochs(self.task.seed, self.name), best, *listed(scale)]
+        callbacks = [ReseedEpochs(self.task.seed, self.name), best, *as_list(scale)]
         stopping = config.package.callbacks.EarlyStopping
-        stops_itself = any(isinstance(own, stopping) for own in listed(options.get("callbacks")))
+        stops_itself = any(isinstance(own, stopping) for own in as_list(options.get("callbacks")))
         if (patience := options["patience"]) is not None and not stops_itself:
             callbacks.append(stopping(monitor, mode=mode, patience=patience, strict=False))
         trainer = self._fit(module, options, callbacks, history)

@@ -50,7 +50,7 @@ def stage_options(
     return _DEFAULTS | search | own | {"max_epochs": generations} | given | for_stage
 
 
-def listed(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     """Return a Trainer's ``callbacks`` or ``logger`` argument as a list."""
     return list(given) if isinstance(given, list | tuple) else [given] if given else []
 
@@ -77,8 +77,8 @@ def fitting_trainer(
             folder, name="metrics", flush_logs_every_n_steps=1000
         )
     # A module's self.logger is the first one.
-    arguments["logger"] = [*listed(wandb), *listed(arguments["logger"])]
-    return _trainer(config, arguments, [*listed(options.get("callbacks")), *extra], seed, stage)
+    arguments["logger"] = [*as_list(wandb), *as_list(arguments["logger"])]
+    return _trainer(config, arguments, [*as_list(options.get("callbacks")), *extra], seed, stage)
 
 
 def scoring_trainer(
@@ -90,7 +90,7 @@ def scoring_trainer(
     logger = wandb or (config.wandb is not None and [config.package.loggers.logger.DummyLogger()])
     silent = {"logger": logger, "enable_checkpointing": False, "use_distributed_sampler": False}
     return _trainer(
-        config, _DEFAULTS | hardware | silent | changes, listed(changes.get("callbacks")), seed, stage
+        config, _DEFAULTS | hardware | silent | changes, as_list(changes.get("callbacks")), seed, stage
     )
 
 

@@ -10,8 +10,8 @@ from scipy.special import expit
 from pstl_lightning.datamodules.health.datamodule import HealthDataModule
 from pstl_lightning.datamodules.health.subject_ids import FileRole
 from pstl_lightning.downloads import cache_folder
+from pstl_lightning.errors import require_at_least
 from pstl_lightning.files import atomic_write
-from pstl_lightning.search.strategy import require_at_least
 
 _FACTORS = 8
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pstl_lightning.datamodules.class_names import listed, merge_classes
+from pstl_lightning.datamodules.class_names import merge_classes
 from pstl_lightning.datamodules.images.decoding import printable
 from pstl_lightning.datamodules.images.listing import (
     Listing,
@@ -18,7 +18,7 @@ from pstl_lightning.datamodules.images.listing import (
     note_skipped,
     role_of,
 )
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 

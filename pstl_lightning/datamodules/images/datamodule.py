@@ -15,7 +15,6 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from pstl_lightning.contracts import TransferDataModule
-from pstl_lightning.datamodules.class_names import listed
 from pstl_lightning.datamodules.images.augmentation import Augmentation
 from pstl_lightning.datamodules.images.dataset import ImageDataset, Sample
 from pstl_lightning.datamodules.images.groups import number_groups
@@ -23,7 +22,7 @@ from pstl_lightning.datamodules.images.pixels import BYTES, FULL_RANGES, Ranges,
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices, share_classes
 from pstl_lightning.datamodules.images.splits import Split, SplitPlan, distinct
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 from pstl_lightning.loop import coming_epoch
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.seeding import run_seed

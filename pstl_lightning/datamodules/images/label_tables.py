@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from pstl_lightning.datamodules.class_names import listed
 from pstl_lightning.datamodules.images.listing import Listing, entries, images_under, role_of
 from pstl_lightning.datamodules.tables import Layout, read_table
 from pstl_lightning.datamodules.tables.cells import tidy
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pstl_lightning.datamodules.class_names import listed
 from pstl_lightning.datamodules.images.decoding import SUFFIXES
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 

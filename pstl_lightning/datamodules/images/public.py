@@ -11,7 +11,7 @@ from torchvision import datasets
 from pstl_lightning.datamodules.images.arrays import read_npz_pair
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
-from pstl_lightning.errors import InputError, enough_memory
+from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.files import cache_root, data_root
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class PublicDataModule(ImageDataModule):
             for train in (True, False):
                 self.load(root, train, download=True)
         except Exception as error:  # torchvision passes on whatever urllib, tarfile or its checks raise.
-            reason = str(error).strip().rpartition("\n")[2][:200]
+            reason = cause_of(error)
             raise InputError(
                 f"{self.title} is not in {self.data_dir} and its download failed ({reason}). Check the "
                 "connection, or point PSTL_DATA or data_dir at a copy."
@@ -72,8 +72,7 @@ class PublicDataModule(ImageDataModule):
         except Exception as error:  # A damaged file fails anywhere in torchvision's parsers.
             places = ", ".join(sorted({str(root / Path(name).parts[0]) for name in self.files}))
             raise InputError(
-                f"{self.title} is damaged ({str(error)[:200] or type(error).__name__}). Delete {places} to "
-                "download it again."
+                f"{self.title} is damaged ({cause_of(error)}). Delete {places} to download it again."
             ) from error
 
     def _official(self, root: Path, train: bool) -> ImageSet:

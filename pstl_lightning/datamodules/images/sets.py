@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from textwrap import shorten
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,7 +24,7 @@ from pstl_lightning.datamodules.images.pixels import (
     to_uint8,
     usual_range,
 )
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 from pstl_lightning.networks.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -137,7 +136,7 @@ def share_classes(train: ImageSet, test: ImageSet) -> tuple[ImageSet, ImageSet]:
     """Give both sets one list of classes: those of ``train``, then any that only ``test`` has."""
     classes, places = merge_classes(train.classes, test.classes)
     if min(places) >= len(train.classes):
-        ours, theirs = (f"{each.origin} ({shorten(', '.join(each.classes), 50)})" for each in (train, test))
+        ours, theirs = (f"{each.origin} ({listed(each.classes, 5)})" for each in (train, test))
         raise InputError(f"{theirs} shares no class with {ours}. Give the classes the same names in both.")
     if list(test.classes) != classes:
         rows = [at if at < len(train.classes) else None for at in places]

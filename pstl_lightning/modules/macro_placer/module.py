@@ -12,7 +12,7 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor, distributed, nn
 
 from pstl_lightning.contracts import TransferModule
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, require_at_least
 from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.modules.macro_placer.agents import Agent, Episode, GridAgent, MapAgent
 from pstl_lightning.modules.macro_placer.episode_budget import EpisodeBudget, Polish, pack_log, unpack_log
@@ -26,7 +26,6 @@ from pstl_lightning.placement.io.output import summarise, write_placement
 from pstl_lightning.placement.observations import FEATURES
 from pstl_lightning.placement.placer import CONTROLS, Placer, SoftPlacer
 from pstl_lightning.search.distributed import Ranks
-from pstl_lightning.search.strategy import require_at_least
 from pstl_lightning.seeding import run_seed
 
 Batch = dict[str, Tensor]

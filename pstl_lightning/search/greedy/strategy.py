@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, require_at_least
 from pstl_lightning.search.greedy.mutation import Draws, Mutation
 from pstl_lightning.search.greedy.ordering import hardest_first
 from pstl_lightning.search.greedy.scorer import Scorer
@@ -23,7 +23,6 @@ from pstl_lightning.search.strategy import (
     announce,
     bar,
     beats,
-    require_at_least,
 )
 from pstl_lightning.seeding import derive_seed
 

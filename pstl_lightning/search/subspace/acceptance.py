@@ -7,7 +7,7 @@ from copy import copy
 import torch
 from torch import Tensor
 
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, cause_of
 from pstl_lightning.search.batches import Batches, form_of
 from pstl_lightning.search.problem import Fitness, Problem
 from pstl_lightning.search.replay.cache import ReplayCache, by_sample
@@ -32,7 +32,7 @@ def held_out(problem: Problem, needed: bool = True) -> Batches | None:
             return batches
         failure = "none has a finite fitness"
     except Exception as error:  # a training step can fail on another form of batch in any way
-        failure = f"{error!r:.200}"
+        failure = f"{type(error).__name__}: {cause_of(error)}"
     cause = f"The fitness cannot score validation batches ({failure})"
     if not needed:
         problem.note(f"{cause}, so leave-one-out evidence alone decides.")

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from pstl_lightning.errors import require_at_least
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.head import Head
 from pstl_lightning.search.layers import find_layers, names_of
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.replay.cache import ReplayCache
 from pstl_lightning.search.sample_fitness import SampleFitness
-from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, announce, require_at_least
+from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, announce
 from pstl_lightning.search.subspace.acceptance import AcceptanceTest, held_out
 from pstl_lightning.search.subspace.adam import Adam
 from pstl_lightning.search.subspace.layer_groups import MirroredNoise, Spans

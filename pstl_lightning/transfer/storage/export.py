@@ -16,7 +16,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pstl_lightning.contracts import Exportable, module_hooks
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, cause_of
 from pstl_lightning.files import atomic_write
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
@@ -41,7 +41,7 @@ def export_program(module: LightningModule, path: Path) -> None:
             content, exported = WRITERS[suffix](_trace(model), model)
             agrees = all(map(_close, (exported(*args, **kwargs) for args, kwargs in batches), expected))
     except Exception as error:  # A user's forward, and each tracer, can fail in any way.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        cause = cause_of(error.__cause__ or error)
         raise InputError(f"{kind} cannot be exported to {suffix} ({cause}). {_REMEDY}") from error
     if not agrees:
         raise InputError(f"{kind} would give other outputs as {suffix}, so nothing was written. {_REMEDY}")

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pstl_lightning.contracts import module_hooks, overridden
-from pstl_lightning.errors import InputError, enough_memory
+from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.files import atomic_write
 from pstl_lightning.networks.loading import CLASS_HINT, check_finite, match_names, non_finite
 from pstl_lightning.transfer.storage.checkpoints import STAMP, read_checkpoint
@@ -81,10 +81,9 @@ class Weights:
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
         except (KeyError, RuntimeError) as error:
-            cause = " ".join(str(error).split())[:300]
             raise InputError(
                 f"The weights in {self.path} do not fit this {type(module).__name__}. "
-                f"Configure the model that they were trained with. ({cause})"
+                f"Configure the model that they were trained with. ({cause_of(error)})"
             ) from error
 
     def _load(self, module: LightningModule) -> None:
