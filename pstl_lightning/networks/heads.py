@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from pstl_lightning.networks.backbones import Backbone
+from pstl_lightning.networks.backbones.images import Backbone
 
 
 def _skeleton(backbone: Backbone, classes: int) -> nn.Module:

@@ -1,7 +1,7 @@
 import pytest
 
 from pstl_lightning.datamodules.class_names import describe_matches, match_classes
-from pstl_lightning.networks.backbones import imagenet_classes
+from pstl_lightning.networks.backbones.images import imagenet_classes
 
 STL10 = ["airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck"]
 

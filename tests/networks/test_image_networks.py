@@ -8,7 +8,7 @@ from torchvision import models
 from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 from pstl_lightning.errors import InputError
-from pstl_lightning.networks.backbones import find_backbone
+from pstl_lightning.networks.backbones.images import find_backbone
 from pstl_lightning.networks.cifarnet import CifarNet
 from pstl_lightning.networks.heads import output_tensors, select_outputs
 from pstl_lightning.networks.stochasticnet import StochasticNet

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from pstl_lightning.cli import main
-from pstl_lightning.networks.backbones import OWN_NETWORKS
+from pstl_lightning.networks.backbones.images import OWN_NETWORKS
 from pstl_lightning.placement import load_design
 from pstl_lightning.placement.cost.proxy import proxy_cost
 from pstl_lightning.transfer.comparison import number

@@ -322,7 +322,15 @@ class HealthDataModule(TransferDataModule):
 
     def _dataset(self, part: Part, noise: float = 0.0) -> SubjectDataset:
         inputs, outcomes = self.arrays(part)
-        return SubjectDataset(torch.from_numpy(inputs), torch.from_numpy(outcomes).float(), noise, self.seed)
+        places = self.places(part)
+        return SubjectDataset(
+            torch.from_numpy(inputs),
+            sample_ids=[self.cohort.subjects[place] for place in places],
+            outcomes=torch.from_numpy(outcomes).float(),
+            sample_groups=[self.cohort.groups[place] for place in places],
+            noise=noise,
+            seed=self.seed,
+        )
 
 
 def _in_order(subjects: SubjectDataset) -> DataLoader[Any]:

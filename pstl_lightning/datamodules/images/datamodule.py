@@ -133,10 +133,6 @@ class ImageDataModule(TransferDataModule, ABC):
         """Class names, in the order of the labels."""
         return list(self._sets[0].classes)
 
-    @property
-    def num_classes(self) -> int:
-        return len(self.classes)
-
     @cached_property
     def training_ranges(self) -> Ranges:
         """Black and white for each depth of the training images. A network that learns from them keeps it."""
@@ -217,8 +213,14 @@ class ImageDataModule(TransferDataModule, ABC):
         self.never_test_on(np.concatenate([self._saved[f"{part}_digests"].numpy() for part in LABELLED]))
 
     def train_dataloader(self) -> DataLoader[Sample]:
-        pool, preprocessing = self._in_range(self._sets[0]), self._network.preprocessing
-        images = ImageDataset(pool, self.indices.train, preprocessing, self.augmentation, self.seed)
+        images = ImageDataset(
+            self._in_range(self._sets[0]),
+            self.indices.train,
+            self._network.preprocessing,
+            self.augmentation,
+            self.seed,
+            sample_groups=self._groups[0][self.indices.train].tolist(),
+        )
         sampler = TrainingSampler(images)
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.

@@ -1,11 +1,12 @@
 """One part of a split as a torch data set, resized and augmented a batch at a time."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
+from pstl_lightning.datamodules.dataset import LabelledDataset
 from pstl_lightning.datamodules.images.augmentation import DRAWS, Augmentation
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices
 from pstl_lightning.networks.preprocessing import Preprocessing
@@ -14,11 +15,14 @@ from pstl_lightning.seeding import derive_seed
 Sample = tuple[Tensor, Tensor | str]
 
 
-class ImageDataset(Dataset[Sample]):
-    """Yield ``(image, label)``, or ``(image, name)`` if ``named``; images are (3, size, size) in 0..1.
+class ImageDataset(LabelledDataset[Sample]):
+    """Yield ``(image, label)``, or ``(image, name)`` if ``named``; images are (3, height, width) in 0..1.
 
-    A sample depends only on the seed, its index and the copy chosen with ``set_epoch``: not on its batch,
-    worker or rank.
+    A sample depends only on the seed, its index and the augmentation chosen with ``set_epoch``: not on its
+    batch, worker or rank.
+
+    Training data has ``sample_groups``: a number per item, which the duplicates of a picture and the
+    pictures of one ``group`` share.
     """
 
     def __init__(
@@ -29,17 +33,37 @@ class ImageDataset(Dataset[Sample]):
         augmentation: Augmentation | None = None,
         seed: int = 0,
         named: bool = False,
+        sample_groups: Sequence[int] | None = None,
     ) -> None:
-        self.images, self.indices, self.preprocessing = images, indices, preprocessing
-        self.augmentation, self.seed, self.named = augmentation, seed, named
+        self.images = images
+        self.indices = indices
+        self.preprocessing = preprocessing
+        self.augmentation = augmentation
+        self.seed = seed
+        self.named = named
+        self.sample_groups = sample_groups
         self.classes = list(images.classes)
         self._draws: Tensor | None = None
 
-    def set_epoch(self, copy: int) -> None:
-        """Choose the augmented copy. Copy 0 is the data as it is."""
+    @cached_property
+    def sample_ids(self) -> Sequence[str]:
+        """What ``predict`` calls each item."""
+        return [self.images.pictures.name(index) for index in self.indices]
+
+    @property
+    def targets(self) -> Tensor:
+        return torch.from_numpy(self.images.labels[self.indices])
+
+    def same_samples(self, other: object) -> bool:
+        return (
+            isinstance(other, ImageDataset) and self.images is other.images and self.indices is other.indices
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the augmentation. Number 0 is the data as it is."""
         self._draws = None
-        if copy and self.augmentation is not None:
-            generator = torch.Generator().manual_seed(derive_seed(self.seed, "augment", copy))
+        if epoch and self.augmentation is not None:
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, "augment", epoch))
             self._draws = 2 * torch.rand(len(self), DRAWS, generator=generator) - 1
 
     def __len__(self) -> int:

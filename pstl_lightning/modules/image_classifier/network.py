@@ -23,7 +23,7 @@ from pstl_lightning.modules.image_classifier.weights import (
     pixel_ranges,
     trained_on,
 )
-from pstl_lightning.networks.backbones import Backbone, OwnBackbone, find_backbone
+from pstl_lightning.networks.backbones.images import Backbone, OwnBackbone, find_backbone
 from pstl_lightning.networks.heads import output_tensors, select_outputs
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.networks.taps import add_taps, is_tap, taps_of, without_idle_taps

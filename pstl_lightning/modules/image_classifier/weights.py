@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pstl_lightning.datamodules.images.pixels import Ranges
 from pstl_lightning.datamodules.images.sets import Indices
 from pstl_lightning.errors import InputError
-from pstl_lightning.networks.backbones import Backbone, OwnBackbone, imagenet_classes
+from pstl_lightning.networks.backbones.images import Backbone, OwnBackbone, imagenet_classes
 from pstl_lightning.networks.heads import output_tensors, tensor_names
 from pstl_lightning.networks.loading import CLASS_HINT, check_finite, match_names
 from pstl_lightning.seeding import seeded

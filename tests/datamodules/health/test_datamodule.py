@@ -323,3 +323,12 @@ def test_the_lists_account_for_every_subject_and_column(study):
 def test_a_bad_option_is_named(study, options, message):
     with pytest.raises(InputError, match=message):
         HealthDataModule(**study.files() | options).setup("fit")
+
+
+def test_the_training_data_names_its_subjects_and_numbers_their_groups(study):
+    study.outcomes["home"] = np.arange(60) % 20
+    subjects = HealthDataModule(**study.save().files(), group="home").train_dataloader().dataset
+    known = study.outcomes.loc[subjects.sample_ids]
+    assert [float(outcomes[0]) for _, outcomes in subjects] == pytest.approx(list(known.height))
+    pairs = set(zip(known.home, subjects.sample_groups, strict=True))
+    assert len(pairs) == known.home.nunique() == len(set(subjects.sample_groups)) < len(subjects)

@@ -1,6 +1,7 @@
 """Copies and groups stay on one side of every split."""
 
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,3 +127,12 @@ def test_a_patient_in_the_test_file_is_not_learnt_from(tmp_path):
 def test_a_group_that_cannot_work_is_named(tmp_path, group, message):
     with pytest.raises(InputError, match=message):
         ImageFolderDataModule(save_pictures(tmp_path, ORIGINALS), group=group).setup("fit")
+
+
+def test_the_training_data_names_its_images_and_numbers_their_groups(tmp_path):
+    data = ImageFolderDataModule(save_pictures(tmp_path, ORIGINALS | COPIES))
+    images = data.train_dataloader().dataset
+    scene_of = [Path(name).name.partition("_")[0] for name in images.sample_ids]
+    pairs = set(zip(scene_of, images.sample_groups, strict=True))
+    assert len(pairs) == len(set(scene_of)) == len(set(images.sample_groups)) == len(images) // 2
+    assert ["ab"[label] for _, label in images] == [Path(name).parent.name for name in images.sample_ids]

@@ -13,7 +13,7 @@ from sklearn.metrics import accuracy_score
 
 from pstl_lightning import cli, datamodules
 from pstl_lightning.datamodules import MNISTDataModule, USPSDataModule
-from pstl_lightning.networks.backbones import TimmBackbone
+from pstl_lightning.networks.backbones.images import TimmBackbone
 from tests.image_samples import save_arrays, save_folders, stripes
 
 CONFIGS = Path(__file__).parents[3] / "configs"

@@ -12,7 +12,7 @@ from torchvision import models
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules import ImageClassifier
-from pstl_lightning.networks.backbones import TimmBackbone
+from pstl_lightning.networks.backbones.images import TimmBackbone
 from tests.image_samples import array_data, quiet_trainer
 
 

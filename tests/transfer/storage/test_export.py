@@ -19,7 +19,7 @@ from torch import nn
 from torchvision.transforms.functional import normalize
 
 from pstl_lightning import InputError, cli
-from pstl_lightning.networks.backbones import TimmBackbone
+from pstl_lightning.networks.backbones.images import TimmBackbone
 from pstl_lightning.transfer.storage.export import export_program
 from tests.health_samples import Study
 from tests.transfer.plain import Net

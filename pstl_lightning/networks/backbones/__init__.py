@@ -1,0 +1,1 @@
+"""Networks by name, for each kind of input."""
