@@ -103,7 +103,7 @@ def test_checkpoints_exports_and_wandb_hold_no_ids_or_words(study, monkeypatch, 
 
 
 def test_a_released_checkpoint_is_anonymised_too(tmp_path):
-    with tarfile.open(Path(__file__).parents[2] / "released/format1/health.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[2] / "released/0.1.0/health.tar.xz") as archive:
         [name] = [name for name in archive.getnames() if name.endswith("finished/seed0/source/model.ckpt")]
         content = archive.extractfile(name).read()
     written = io.BytesIO()
