@@ -10,9 +10,10 @@ from pytorch_lightning import LightningDataModule
 
 from pstl_lightning.datamodules.images.splits import stratified_order
 from pstl_lightning.files import find_data
-from pstl_lightning.modules.image_classifier.linear_probe import fit_head
-from pstl_lightning.modules.image_classifier.metrics import Scorecard
+from pstl_lightning.modules.supervised.linear_probe import fit_head
 from pstl_lightning.seeding import derive_seed, run_seed
+from pstl_lightning.tasks.multiclass.task import Multiclass
+from pstl_lightning.tasks.task import Answers
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import texts
@@ -62,11 +63,10 @@ class TextTask(texts.TextClassifier):
     def on_validation_epoch_end(self):
         logits, labels = map(torch.cat, zip(*self.scored, strict=True))
         names = [str(index) for index in range(logits.shape[1])]
-        card = Scorecard(names, names, self.device)
-        card.update(logits, labels)
+        self.answers = Answers(logits.cpu(), labels.cpu(), names)
+        scores = Multiclass(self.metric).scores(self.answers, testing=False)
         prefix = "test" if self.trainer.testing else "val"
-        self.log_dict({f"{prefix}_{name}": value for name, value in card.scores(self.metric).items()})
-        self.ece = card.calibration_error()
+        self.log_dict({f"{prefix}_{name}": value for name, value in scores.items()})
 
     on_test_start, test_step, on_test_epoch_end = (
         on_validation_start,
@@ -75,7 +75,7 @@ class TextTask(texts.TextClassifier):
     )
 
     def conclude(self, datamodule, folder):
-        return {"ece": self.ece}
+        return Multiclass(self.metric, noun="texts").report(self.answers, folder)
 
     def fit_probe(self, datamodule):
         head, seen, labels = self.network.head, [], []

@@ -3,7 +3,7 @@
 from pstl_lightning.lazy import lazy_exports
 
 _HOMES = {
-    "ImageClassifier": "image_classifier",
+    "ImageClassifier": "images.classifier",
     "MacroPlacer": "macro_placer",
     "OutcomeRegressor": "outcome_regressor",
 }

@@ -1,6 +1,5 @@
 """The LightningModule of the health domain."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -12,21 +11,23 @@ from torch import Tensor
 
 from pstl_lightning.contracts import Exportable
 from pstl_lightning.datamodules.health.encoders import Components
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, require_at_least, require_between
 from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.modules.outcome_regressor.baselines import BASELINES, predict_baseline
 from pstl_lightning.modules.outcome_regressor.cpg_ranking import cpg_effects, write_ranking
 from pstl_lightning.modules.outcome_regressor.export import from_betas
-from pstl_lightning.modules.outcome_regressor.metrics import outcome_mae, report_errors, scaled_mae
 from pstl_lightning.modules.outcome_regressor.network import OutcomeNetworkModule, Shape, health_data
 from pstl_lightning.networks.outcome_networks import OutcomeMLP
+from pstl_lightning.tasks.regression.task import Regression
+from pstl_lightning.tasks.task import Answers
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "mlp": {"hidden_size": 256, "layers": 1, "dropout": 0.0, "weight_decay": None, "rate_decay": 0.97},
     "lstm": {"hidden_size": 512, "layers": 4, "dropout": 0.2, "weight_decay": 0.0, "rate_decay": 1.0},
 }
 LEARNING_RATES = {"mlp": (1e-3, 4e-3, 1.6e-2), "lstm": (1e-3,)}
-MAX_EPOCHS, PATIENCE = 150, 25
+MAX_EPOCHS = 150
+PATIENCE = 25
 
 
 class OutcomeRegressor(OutcomeNetworkModule):
@@ -51,10 +52,13 @@ class OutcomeRegressor(OutcomeNetworkModule):
         taps: Let the search read the MLP's inputs and every hidden layer. False keeps the bare architecture.
     """
 
-    metric, mode = "mae", "min"
-    monitor, monitor_mode = "val_mae", "min"
+    metric = Regression.metric
+    mode = Regression.mode
+    monitor = "val_mae"
+    monitor_mode = "min"
     baselines = BASELINES
-    default_method, unsuited_methods, batch_kind = "finetune", ("linear_probe", "lp_ft"), "subjects"
+    default_method = "finetune"
+    unsuited_methods = ("linear_probe", "lp_ft")
 
     def __init__(
         self,
@@ -70,20 +74,23 @@ class OutcomeRegressor(OutcomeNetworkModule):
     ) -> None:
         if network not in DEFAULTS:
             raise InputError(f"network: choose mlp or lstm, not {network!r}.")
+        require_at_least(1, hidden_size=hidden_size, layers=layers)
+        require_at_least(0, weight_decay=weight_decay)
+        require_between(0, 0.95, dropout=dropout)
+        require_between(0.5, 1, rate_decay=rate_decay)
 
-        def chosen(name: str, value: float | None, low: float, high: float = math.inf) -> Any:
-            if value is not None and not low <= value <= high:
-                raise InputError(f"{name} must lie between {low} and {high}, not {value}.")
+        def chosen(name: str, value: float | None) -> Any:
             return DEFAULTS[network][name] if value is None else value
 
-        shape = Shape(network, chosen("hidden_size", hidden_size, 1), chosen("layers", layers, 1))
-        super().__init__(shape, chosen("dropout", dropout, 0, 0.95), taps)
+        shape = Shape(network, chosen("hidden_size", hidden_size), chosen("layers", layers))
+        super().__init__(shape, chosen("dropout", dropout), taps)
         self.save_hyperparameters()
-        self.rate_decay = chosen("rate_decay", rate_decay, 0.5, 1)
-        self.weight_decay = chosen("weight_decay", weight_decay, 0)
+        self.rate_decay = chosen("rate_decay", rate_decay)
+        self.weight_decay = chosen("weight_decay", weight_decay)
         rates = check_rates(learning_rates, learning_rate, LEARNING_RATES[network])
         self.learning_rates, self.learning_rate = rates
         self._scored: list[Tensor] = []
+        """Each batch's predicted and true outcomes, (2, subjects, outcomes)."""
 
     def export_model(self) -> Exportable:
         return from_betas(self, self.preparation)
@@ -107,8 +114,7 @@ class OutcomeRegressor(OutcomeNetworkModule):
     def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:
         """Return each subject's share of the scaled MAE, to which a missing outcome adds nothing."""
         inputs, outcomes = batch
-        errors: Tensor = (self(inputs) - outcomes.nan_to_num()).abs() * ~outcomes.isnan()
-        return (errors / self.span).sum(1) / self.preparation.scales.observed
+        return self.task.loss(self(inputs), outcomes)
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         loss = self.search_fitness(batch).mean()
@@ -122,58 +128,62 @@ class OutcomeRegressor(OutcomeNetworkModule):
         self._scored.append(torch.stack([self(batch[0]), batch[1]]).cpu())
 
     def on_validation_epoch_end(self) -> None:
-        self._log_mae("val_mae")
+        self._log_scores("val")
 
-    on_test_start, test_step = on_validation_start, validation_step
+    on_test_start = on_validation_start
+    test_step = validation_step
 
     def on_test_epoch_end(self) -> None:
-        self._log_mae("test_mae", testing=True)
+        self._log_scores("test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, list[Any]]:
         """Return a column per outcome in its own units, between the batch's ids and warnings."""
         inputs, *rest = [batch] if isinstance(batch, Tensor) else batch
         texts = [list(part) for part in rest if isinstance(part[0], str)]
-        predicted = self(inputs.nan_to_num()).masked_fill(inputs.isnan().any(1, keepdim=True), torch.nan)
-        columns = [
-            [None if math.isnan(value) else float(f"{value:.7g}") for value in column]
-            for column in predicted.T.tolist()
-        ]
-        names = ["sample_id"] * bool(texts) + self.outcomes + ["warning"] * len(texts[1:])
-        return dict(zip(names, texts[:1] + columns + texts[1:], strict=True))
+        ids = {"sample_id": texts[0]} if texts else {}
+        warnings = {"warning": texts[1]} if len(texts) > 1 else {}
+        unknown = inputs.isnan().any(1, keepdim=True)
+        predicted = self(inputs.nan_to_num()).masked_fill(unknown, torch.nan)
+        return ids | self.task.columns(predicted) | warnings
 
     def run_baseline(self, name: str, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Fit one of ``baselines`` on the training subjects, and score it as a network is scored."""
         data = health_data(datamodule).without_validation
         data.write_lists(folder)
-        scales, (inputs, outcomes) = data.preparation.scales, data.arrays("held_out")
+        scales = data.preparation.scales
+        inputs, outcomes = data.arrays("held_out")
         predicted = predict_baseline(name, *data.arrays("training"), inputs, scales)
-        test = slice(len(data.places("test")))
+        held_out = Answers(torch.from_numpy(predicted), torch.from_numpy(outcomes), scales.names)
+        first = slice(len(data.places("test")))
+        test = Answers(held_out.outputs[first], held_out.targets[first], scales.names)
+        task = Regression(scales, self.batch_kind)
         return {
-            "test": scaled_mae(predicted[test], outcomes[test], scales),
-            "test_full": scaled_mae(predicted, outcomes, scales),
-            **report_errors(predicted, outcomes, scales, folder, draw=False),
+            "test": float(task.scores(test, testing=True)[task.metric]),
+            "test_full": float(task.scores(held_out, testing=True)[task.metric]),
+            **task.write_errors(held_out, folder),
         }
 
     def conclude(self, datamodule: LightningDataModule, folder: Path) -> dict[str, Any]:
         """Write each outcome's error on all held-out subjects and, for methylation, the CpGs behind it."""
-        data, preparation = health_data(datamodule).seen_by(self), self.preparation
+        data = health_data(datamodule).seen_by(self)
+        preparation = self.preparation
         inputs, outcomes = data.arrays("held_out")
         data.write_lists(folder)
         was_training = self.training
         self.eval()
         with torch.no_grad():
-            predicted = self(torch.from_numpy(inputs).to(self.median)).double().cpu().numpy()
+            predicted = self(torch.from_numpy(inputs).to(self.median)).cpu()
         if isinstance(preparation.encoder, Components):
             subjects = torch.from_numpy(data.arrays("training")[0]).to(self.median)
             effects = cpg_effects(self, subjects, preparation.encoder, preparation.scales.input_gain)
             write_ranking(effects, preparation.encoder.names, preparation.scales, folder)
         self.train(was_training)
-        return report_errors(predicted, outcomes, preparation.scales, folder)
+        return self.task.report(Answers(predicted, torch.from_numpy(outcomes), self.outcomes), folder)
 
-    def _log_mae(self, name: str, testing: bool = False) -> None:
-        predicted, outcomes = torch.cat(self._scored, dim=1).double().numpy()
-        scored = predicted, outcomes, self.preparation.scales
-        # Every rank has scored every subject, and max keeps their common value exact.
-        self.log(name, scaled_mae(*scored, testing), prog_bar=True, sync_dist=True, reduce_fx="max")
-        for outcome, error in outcome_mae(*scored).items() if testing else ():
-            self.log(f"{name}/{outcome}", error, sync_dist=True, reduce_fx="max")
+    def _log_scores(self, prefix: str) -> None:
+        predicted, outcomes = torch.cat(self._scored, dim=1)
+        scores = self.task.scores(Answers(predicted, outcomes, self.outcomes), testing=prefix == "test")
+        for name, value in scores.items():
+            shown = name == self.task.metric
+            # Every rank has scored every subject, and max keeps their common value exact.
+            self.log(f"{prefix}_{name}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")

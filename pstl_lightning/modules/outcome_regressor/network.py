@@ -18,6 +18,7 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.networks.outcome_networks import OutcomeLSTM, OutcomeMLP
 from pstl_lightning.networks.taps import add_taps, without_idle_taps
 from pstl_lightning.seeding import seeded
+from pstl_lightning.tasks.regression.task import Regression
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +37,17 @@ class Shape:
 class OutcomeNetworkModule(TransferModule):
     """A network together with the preparation of its inputs, without which its weights mean nothing."""
 
+    batch_kind: str = "subjects"
     network: OutcomeMLP | OutcomeLSTM
+    task: Regression
     median: Tensor
     spread: Tensor
-    span: Tensor
 
     def __init__(self, shape: Shape, dropout: float, taps: bool) -> None:
         super().__init__()
-        self.shape, self.dropout, self._taps = shape, dropout, taps
+        self.shape = shape
+        self.dropout = dropout
+        self._taps = taps
         self.built_for: Preparation | None = None
         self.trained_on: list[str] = []
         """The pseudonyms of the subjects whose outcomes have shaped these weights, in any stage."""
@@ -89,7 +93,8 @@ class OutcomeNetworkModule(TransferModule):
 
     def _refuse_leak(self, old: Preparation, data: HealthDataModule) -> None:
         known = data.split_of(old)
-        cohort, barred = data.cohort, data.groups_of(known, self.trained_on)
+        cohort = data.cohort
+        barred = data.groups_of(known, self.trained_on)
         if leaked := [at for at in cohort.places(data.split.held_out) if cohort.groups[at] in barred]:
             raise InputError(
                 f"These weights were trained on {len(leaked)} of the held-out subjects or their groups, so a "
@@ -99,7 +104,8 @@ class OutcomeNetworkModule(TransferModule):
         self.trained_on = self.trained_on + pseudonyms(known.training)
 
     def _build(self, preparation: Preparation) -> None:
-        scales, size = preparation.scales, (self.shape.hidden_size, self.shape.layers, self.dropout)
+        scales = preparation.scales
+        size = self.shape.hidden_size, self.shape.layers, self.dropout
         with seeded("outcome network"):
             if self.shape.network == "lstm":
                 self.network = OutcomeLSTM(len(scales.names), *size)
@@ -107,6 +113,8 @@ class OutcomeNetworkModule(TransferModule):
                 self.network = OutcomeMLP(len(scales.input_mean), len(scales.names), *size)
                 self.network = add_taps(self.network) if self._taps else self.network
             self.network.to(self.device).train(self.training)
+            self.task = Regression(scales, self.batch_kind).to(self.device).train(self.training)
+            # The task has its own span, but checkpoints hold all three.
             for name in ("median", "spread", "span"):
                 self.register_buffer(name, torch.tensor(getattr(scales, name)).to(self.device, torch.float32))
         self.built_for = preparation

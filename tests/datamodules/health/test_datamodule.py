@@ -213,7 +213,7 @@ def test_new_subjects_cpgs_are_matched_by_name(study):
     expected = new_subjects(study, study.betas[:3])
     shuffled = study.betas[:3].assign(cg99999999=0.5).rename(columns=str.upper).T[::-1]
     found = new_subjects(study, shuffled)
-    assert found.labels == list(study.betas.index[:3])
+    assert found.sample_ids == list(study.betas.index[:3])
     torch.testing.assert_close(found.inputs, expected.inputs)
     torch.testing.assert_close(new_subjects(study, study.betas[:1].T).inputs, expected.inputs[:1])
 
@@ -278,7 +278,7 @@ def test_a_survey_coded_otherwise_is_neither_scored_nor_predicted(study):
 
 def test_predictions_are_keyed_by_the_column_that_training_joined_on(study):
     study.survey = study.survey.rename_axis("child").reset_index().set_axis(pd.Index(ids(60), name="form_id"))
-    assert new_subjects(study.save(), study.survey, "survey.csv").labels == list(study.betas.index)
+    assert new_subjects(study.save(), study.survey, "survey.csv").sample_ids == list(study.betas.index)
 
 
 def test_the_lists_account_for_every_subject_and_column(study):

@@ -134,7 +134,7 @@ def test_torchvisions_published_densenet_names_fit():
 def test_a_head_behind_dropout_and_the_saved_class_names_are_kept():
     tensors = {name.replace("fc.", "fc.1."): it for name, it in NETWORK.items()}
     module = load({"model": tensors, "class_to_idx": {"cat": 2, "ant": 1, "bee": 0}}, classifier())
-    module.set_classes(["ant", "bee", "cat"])
+    module.set_outputs(["ant", "bee", "cat"])
     assert torch.equal(module.network.fc.weight, NETWORK["fc.weight"][[1, 0, 2]])
 
 

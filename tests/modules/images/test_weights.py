@@ -13,6 +13,7 @@ from torchvision import models
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules import ImageClassifier
 from pstl_lightning.networks.backbones.images import TimmBackbone
+from pstl_lightning.transfer.storage.weights import Weights
 from tests.image_samples import array_data, quiet_trainer
 
 
@@ -112,6 +113,15 @@ def test_a_checkpoint_is_rebuilt_without_a_download(tmp_path, hub):
     fresh = ImageClassifier("timm/test_resnet")
     quiet_trainer().test(fresh, array_data(tmp_path), tmp_path / "model.ckpt", verbose=False)
     assert (len(hub[1]), fresh.preprocessing.size) == (1, 32)
+
+
+def test_another_modules_checkpoint_keeps_the_class_names_saved_beside_it(tmp_path):
+    tensors = timm.create_model("test_resnet", num_classes=2).state_dict()
+    saved = {"pytorch-lightning_version": "2.0.0", "state_dict": tensors, "classes": ["ant", "bee"]}
+    torch.save(saved, tmp_path / "other.ckpt")
+    module = ImageClassifier("timm/test_resnet")
+    Weights.read(tmp_path / "other.ckpt").load_into(module)
+    assert module.classes == ["ant", "bee"] and torch.equal(module.network.fc.weight, tensors["fc.weight"])
 
 
 def test_an_oblong_bordered_config_trains_and_older_weights_keep_their_squares(tmp_path, monkeypatch):

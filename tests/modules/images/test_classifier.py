@@ -14,8 +14,8 @@ from pstl_lightning import Greedy, ParameterSearch
 from pstl_lightning.datamodules import ArrayDataModule, HandwrittenDigitsDataModule
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules import ImageClassifier
-from pstl_lightning.modules.image_classifier import scoring
-from pstl_lightning.modules.image_classifier.linear_probe import head_inputs
+from pstl_lightning.modules.supervised.linear_probe import head_inputs
+from pstl_lightning.tasks.multiclass import task as multiclass
 from tests.image_samples import array_data, quiet_trainer, save_arrays
 
 
@@ -200,8 +200,8 @@ def test_the_probe_changes_only_the_head_and_matches_logistic_regression():
 def test_the_confusion_matrix_counts_all_held_out_images(trained, tmp_path, monkeypatch, tested_first):
     module, data = load(trained), array_data(tmp_path, classes=("ant", "bee", r"$\oops{$"), test_size=3)
     data.preprocessing = module.preprocessing
-    drawn, draw = [], scoring.draw_confusion
-    monkeypatch.setattr(scoring, "draw_confusion", lambda *args: (drawn.append(args), draw(*args)))
+    drawn, draw = [], multiclass.draw_confusion
+    monkeypatch.setattr(multiclass, "draw_confusion", lambda *args: (drawn.append(args), draw(*args)))
     loader = data.full_test_dataloader() if tested_first else data.test_dataloader()
     quiet_trainer().test(module, loader, verbose=False)
     module.conclude(data, tmp_path)

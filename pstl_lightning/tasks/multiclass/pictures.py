@@ -1,4 +1,4 @@
-"""The pictures of a classifier's answers on held-out images."""
+"""The pictures of a classifier's answers."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,20 +12,22 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
 from pstl_lightning.figures import save_picture, shortened
-from pstl_lightning.modules.image_classifier.metrics import CALIBRATION_BINS
+from pstl_lightning.tasks.multiclass.metrics import CALIBRATION_BINS
 
-MAX_NUMBERED, MAX_NAMED = 20, 60
+MAX_NUMBERED = 20
+MAX_NAMED = 60
 _NAMES = FontProperties(size=9)
 
 
-def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path) -> None:
+def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], noun: str, path: Path) -> None:
     """Write a PNG of ``counts`` (true class, predicted class), shaded by the share of each true class."""
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     names = [shortened(name) for name in classes] if len(classes) <= MAX_NAMED else []
     # In inches. A layout engine would find the margins too, but takes twice as long as the drawing.
     with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
         widths = [text_to_path.get_text_width_height_descent(name, _NAMES, False)[0] / 72 for name in names]
-    side, margin = min(8.0, 2.3 + 0.28 * len(classes)), 0.5 + max(widths, default=0.4)
+    side = min(8.0, 2.3 + 0.28 * len(classes))
+    margin = 0.5 + max(widths, default=0.4)
     size = np.array([margin + side + 1.1, margin + side + 0.45])
     figure = Figure(figsize=tuple(size))
     axes, bar = (
@@ -34,7 +36,7 @@ def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path
     )
     shading = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     figure.colorbar(shading, bar, label="share of the true class", format=PercentFormatter(1))
-    title = f"{counts.trace() / counts.sum():.1%} right of {counts.sum():,} held-out images"
+    title = f"{counts.trace() / counts.sum():.1%} right of {counts.sum():,} held-out {noun}"
     axes.set(xlabel="predicted class", ylabel="true class")
     axes.set_title(title, y=1, fontsize=11)
     if names:
@@ -51,7 +53,7 @@ def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], path: Path
 
 
 def draw_reliability(
-    confidence: NDArray[np.float32], right: NDArray[np.bool_], error: float, path: Path
+    confidence: NDArray[np.float32], right: NDArray[np.bool_], error: float, noun: str, path: Path
 ) -> None:
     """Write a PNG of how often the answers in each bin of ``confidence`` were right, above their number."""
     counts, edges = np.histogram(confidence, CALIBRATION_BINS, (0, 1))
@@ -71,7 +73,7 @@ def draw_reliability(
     top.set_title(title, fontsize=10, pad=12, y=1)
     top.legend(loc="upper left", frameon=False)
     bottom.stairs(counts, edges, fill=True)
-    bottom.set(xlabel="probability of the predicted class", ylabel="images")
+    bottom.set(xlabel="probability of the predicted class", ylabel=noun)
     for axis in (top.yaxis, bottom.xaxis):
         axis.set_major_formatter(PercentFormatter(1))
     save_picture(figure, path)

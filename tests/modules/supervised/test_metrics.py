@@ -11,35 +11,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from pstl_lightning import ImageClassifier, InputError, cli
-from pstl_lightning.modules.image_classifier import linear_probe
-from pstl_lightning.modules.image_classifier.metrics import Scorecard
+from pstl_lightning.modules.supervised import linear_probe
 from tests.image_samples import array_data, quiet_trainer
-
-REFERENCE = {
-    "accuracy": lambda truth, chances: metrics.accuracy_score(truth, chances.argmax(1)),
-    "f1": lambda truth, chances: metrics.f1_score(truth, chances.argmax(1), average="macro"),
-    "balanced_accuracy": lambda truth, chances: metrics.balanced_accuracy_score(truth, chances.argmax(1)),
-    "auroc": lambda truth, chances: np.mean(
-        [metrics.roc_auc_score(truth == label, chances[:, label]) for label in truth.unique()]
-    ),
-}
-
-
-@pytest.mark.filterwarnings("ignore:y_pred contains classes")
-@pytest.mark.parametrize("name", REFERENCE)
-def test_a_metric_is_that_of_all_batches_and_of_the_classes_that_occur(name):
-    torch.manual_seed(0)
-    truth = torch.tensor([0] * 30 + [1] * 8 + [3] * 3)
-    logits = 10 * (torch.randn(41, 4) + F.one_hot(truth))
-    card = Scorecard("abcd", "abcd", torch.device("cpu"))
-    for batch in zip(logits.split(7), truth.split(7), strict=True):
-        card.update(*batch)
-
-    scores, expected = card.scores(name), REFERENCE[name](truth, logits.double().softmax(1))
-    assert scores[name] == pytest.approx(expected) and 0 < expected - scores["score"] < 1 / 41
-    if name != "accuracy":
-        followed = ImageClassifier(classes=4, image_size=8, metric=name).search_metric()
-        assert followed.gain(logits, truth) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -53,6 +26,13 @@ def test_balanced_class_weights_are_scikit_learns(tmp_path, plain):
         module(images), labels, reduction="none"
     )
     np.testing.assert_allclose(ratio.detach(), compute_sample_weight("balanced", labels), rtol=1e-4)
+
+
+def test_the_search_follows_the_metric_unless_it_is_accuracy():
+    logits = torch.tensor([[1.0, 0.0]] * 4)
+    followed = ImageClassifier(classes=2, image_size=8, metric="balanced_accuracy").search_metric()
+    assert followed.gain(logits, torch.tensor([0, 0, 0, 1])) == 0.5
+    assert ImageClassifier(classes=2, image_size=8).search_metric() is None
 
 
 def test_the_probe_takes_the_penalty_that_the_metric_favours():

@@ -2,15 +2,17 @@
 
 import json
 
+import lightning.pytorch
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from pstl_lightning import ImageClassifier, cli
 from pstl_lightning.datamodules import HandwrittenDigitsDataModule
-from pstl_lightning.modules.image_classifier.calibration import fit_scale
+from pstl_lightning.modules.supervised.calibration import fit_scale
 
 
 def drawn(count, seed=0):
@@ -47,6 +49,20 @@ def test_it_follows_moved_taps():
     factor = after.norm() / before.norm()
     assert factor < 0.5
     torch.testing.assert_close(after, factor * before)
+
+
+def test_a_datamodule_of_the_other_lightning_package_calibrates_if_it_validates():
+    module = ImageClassifier(image_size=8, classes=2)
+    module.network.head.bias.data = torch.tensor([9.0, -9.0])
+    images = torch.rand(20, 3, 8, 8)
+
+    class Coins(lightning.pytorch.LightningDataModule):
+        def val_dataloader(self):
+            return DataLoader(TensorDataset(images, torch.arange(20) % 2), 10)
+
+    assert not module.end_method("finetune", lightning.pytorch.LightningDataModule())
+    assert module.end_method("finetune", Coins())
+    assert module(images).softmax(1).max() < 0.8
 
 
 def compare(folder, *args):

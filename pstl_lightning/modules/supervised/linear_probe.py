@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.messages import tracked
-from pstl_lightning.modules.image_classifier.calibration import fit_scale
-from pstl_lightning.modules.image_classifier.metrics import METRICS, probabilities, selection_score
+from pstl_lightning.modules.supervised.calibration import fit_scale
+from pstl_lightning.tasks.multiclass.metrics import METRICS, probabilities, selection_score
 
 PENALTIES = (1.0, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
 FOLDS = 4

@@ -1,5 +1,0 @@
-"""Image classification."""
-
-from pstl_lightning.modules.image_classifier.module import ImageClassifier
-
-__all__ = ["ImageClassifier"]

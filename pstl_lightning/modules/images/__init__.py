@@ -1,0 +1,1 @@
+"""Image backbones with their preprocessing, and the image classifier."""

@@ -1,0 +1,1 @@
+"""What is predicted: each task has its loss, metrics, pictures and columns, on plain tensors."""

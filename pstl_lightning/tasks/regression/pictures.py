@@ -1,0 +1,59 @@
+"""The picture of predicted numbers against true ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from pstl_lightning.figures import save_picture, shortened
+
+Doubles = NDArray[np.float64]
+MOST_DRAWN = 60
+MOST_POINTS = 20_000
+
+
+def draw_errors(
+    true: Doubles,
+    predicted: Doubles,
+    errors: Mapping[str, float],
+    median_errors: Mapping[str, float],
+    noun: str,
+    path: Path,
+) -> None:
+    """Write a PNG of all (samples, outcomes) values, beside each outcome's error over that of its median."""
+    height = max(4.6, 1.1 + 0.135 * min(len(errors), MOST_DRAWN))
+    figure = Figure(figsize=(10, height))
+    cloud = figure.add_axes((0.09, 1 - 4.0 / height, 0.36, 3.6 / height))
+    bars = figure.add_axes((0.64, 0.6 / height, 0.34, 1 - 1.0 / height))
+    _draw_cloud(cloud, true, predicted)
+    cloud.set_title(f"All outcomes of {len(true):,} held-out {noun}", fontsize=11)
+    ratios = [
+        error / median_errors[name] if median_errors[name] else np.nan for name, error in errors.items()
+    ]
+    _draw_bars(bars, list(errors), np.array(ratios))
+    save_picture(figure, path)
+
+
+def _draw_cloud(axes: Axes, true: Doubles, predicted: Doubles) -> None:
+    every = 1 + true.size // MOST_POINTS
+    fade = float(np.clip(1500 / true.size, 0.12, 0.6))
+    axes.plot(true[::every].ravel(), predicted[::every].ravel(), ".", markersize=3, alpha=fade)
+    axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+    reach = 1.1 * float(np.nanquantile(np.abs(true), 0.999)) or 1.0
+    axes.set(xlabel="true minus training median, as a share of the range", ylabel="predicted, likewise")
+    axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
+
+
+def _draw_bars(axes: Axes, names: list[str], ratios: Doubles) -> None:
+    """Of too many outcomes, draw some that are evenly spread from the best to the worst."""
+    count = min(len(names), MOST_DRAWN)
+    drawn = np.argsort(ratios)[np.linspace(0, len(names) - 1, count).round().astype(int)]
+    axes.barh(range(count), ratios[drawn] - 1, left=1, color=np.where(ratios[drawn] < 1, "C0", "C3"))
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(count), [shortened(names[at]) for at in drawn], fontsize=8, parse_math=False)
+    axes.set(xlabel="MAE over that of the training median", ylim=(count - 0.4, -0.6))
+    shown = "Each outcome" if count == len(names) else f"{count} of {len(names)} outcomes"
+    axes.set_title(f"{shown}; below 1 beats the median", fontsize=11)
