@@ -78,8 +78,9 @@ def move_taps(network, *args, **kwargs):
     taps = taps_of(network)
     with taps.reading() as reading:
         logits(network, *args, **kwargs)
-    for index, found in reading.features.items():
-        network.tap_weight.data[:, taps.taps[index].start :][:, : found.shape[1]].normal_(std=0.1)
+    taps.make_room(reading.features, False)
+    for site, found in reading.features.items():
+        taps.weight_at(network.tap_weight.data, site)[:, : found.shape[1]].normal_(std=0.1)
     return len(reading.features)
 
 

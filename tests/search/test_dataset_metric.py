@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import classification
 
 from pstl_lightning import DatasetMetric, Greedy, InputError, ParameterSearch, Subspace, add_taps
-from tests.networks.test_taps import logits
 from tests.search.subspace.readout.test_search import fit, narrow
+from tests.tapped_networks import logits
 from tests.toys import Classifier, blobs, differing, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pstl_lightning.networks.taps import TAP_PARAMETERS
+from pstl_lightning.networks.taps import TAP_PARAMETERS, Site
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.head import Head
 from pstl_lightning.search.problem import Problem
@@ -118,7 +118,7 @@ class ReadoutSearch(Search):
             return whole
 
         taps, columns = head.taps, self._pass.columns
-        final = sum(taps is None or taps.taps[tap].final for tap in columns)
+        final = sum(taps is None or taps.is_final(tap) for tap in columns)
         widths, groups = list(map(len, columns.values())), _repeats(problem, seen)[usable]
         tables = [Features(features, widths, final, groups, given, intercept=bool(taps or head.bias))]
         if targets.exact.all() and len(features) > (plain := len(groups)):
@@ -141,6 +141,8 @@ class ReadoutSearch(Search):
     def _weights(self, fit: Fit) -> dict[str, Tensor]:
         """Return the parameters that give the fit's outputs. What the head can hold goes into the head."""
         head, parameters, trust = self._head, self._problem.parameters, float(fit.trust)
+        if head.taps:
+            head.taps.make_room(self._pass.columns, per_position=False)
         parts = dict(
             zip(
                 self._pass.columns,
@@ -151,7 +153,7 @@ class ReadoutSearch(Search):
         weight, bias, gain = (head.prefix + name for name in TAP_PARAMETERS)
         names = [name for name in (head.weight, head.bias, *([weight, bias] if head.taps else [])) if name]
         new = {name: parameters[name].float().cpu() * trust for name in names}
-        last = len(head.taps.taps) - 1 if head.taps else 0
+        last = head.taps.head_site if head.taps else Site(0, 0)
         holds_all = head.weight and (head.bias or not head.taps or head.layer.bias is None)
         if head.taps:
             kept = (1 + parameters[gain].float().cpu()) * trust
@@ -166,7 +168,7 @@ class ReadoutSearch(Search):
             new[str(head.weight)] += parts.pop(last)
         for tap, part in parts.items():
             assert head.taps is not None
-            new[weight][:, head.taps.taps[tap].start + self._pass.columns[tap]] += part
+            head.taps.weight_at(new[weight], tap)[:, self._pass.columns[tap]] += part
         if offset := (head.bias if holds_all else None) or (bias if head.taps else None):
             new[offset] += fit.bias
         return {name: value.to(parameters[name]) for name, value in new.items()}

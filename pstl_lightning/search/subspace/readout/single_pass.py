@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.messages import tracked
-from pstl_lightning.networks.taps import Reading
+from pstl_lightning.networks.taps import Reading, Site
 from pstl_lightning.search.batches import Batch, Batches, tensors_in
 from pstl_lightning.search.head import Bypass, Head, OfOutputs, Result
 from pstl_lightning.search.problem import Problem
@@ -191,10 +191,10 @@ class SinglePass:
             with self._head.taps.reading() as reading:
                 yield reading
             return
-        reading = Reading(unmasked={0: 0})
+        reading = Reading(unmasked={Site(0, 0): 0})
 
         def note(_: Any, args: Any, kwargs: Any) -> None:
-            reading.features[0] = (*args, *kwargs.values())[0].float().clone()
+            reading.features[Site(0, 0)] = (*args, *kwargs.values())[0].float().clone()
 
         with self._head.layer.register_forward_pre_hook(note, with_kwargs=True):
             yield reading
@@ -225,13 +225,13 @@ class SinglePass:
             f"{taps.head_name!r}. Name another with add_taps(head=...), or leave add_taps out."
         )
 
-    def _independent(self, batch: Batch, reading: Reading) -> dict[int, Tensor]:
+    def _independent(self, batch: Batch, reading: Reading) -> dict[Site, Tensor]:
         """Return the taps that give two samples the same features without the rest of their batch."""
         if self._head.taps is None or batch.size < 4:
             return reading.features
         with self._reading() as alone, suppress(Exception):  # Users' code may need a whole batch.
             self._problem.fitness(batch.head(2))
-        if not alone.heads or len(next(reversed(alone.features.values()), ())) != 2:
+        if not alone.head_calls or len(next(reversed(alone.features.values()), ())) != 2:
             return reading.features
         # Wide enough for int8, whose scales depend on the batch.
         return {
@@ -242,10 +242,10 @@ class SinglePass:
             and (alone.features[tap] - found[:2]).norm() <= 0.75 * found.std(0).norm()
         }
 
-    def _choose_columns(self, features: dict[int, Tensor], rows: int) -> dict[int, Tensor]:
+    def _choose_columns(self, features: dict[Site, Tensor], rows: int) -> dict[Site, Tensor]:
         """Take every column, or with very much data the last features and a random share of the others."""
         taps = self._head.taps
-        final = {tap for tap in features if taps is None or taps.taps[tap].final}
+        final = {tap for tap in features if taps is None or taps.is_final(tap)}
         if not final:
             raise Unsolvable("the head's inputs depend on the other samples of the batch, or on padding")
         most = _MOST_VALUES // rows if rows <= _MOST_SIDE else min(_MOST_SIDE, _MOST_VALUES // (2 * rows))

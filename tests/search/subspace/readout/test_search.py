@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from pstl_lightning import InputError, ParameterSearch, Subspace, add_taps
 from pstl_lightning.search.subspace.readout import single_pass
-from tests.networks.test_taps import TEXT, logits
+from tests.tapped_networks import TEXT, logits
 from tests.toys import QUIET, Classifier, blobs, differing, loader, mean_loss, problem_for, run, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
