@@ -4,7 +4,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -260,7 +260,7 @@ class Taps:
             inputs.ndim > max(tap.axis, 0) and sizes(inputs)[tap.axis] == tap.channels
         ):
             return
-        with torch.autocast(inputs.device.type, enabled=False):
+        with _full_precision(inputs):
             if state.reader and site.call < MOST_CALLS:
                 state.reader.see(site, inputs)
             if state.adder:
@@ -285,7 +285,7 @@ class Taps:
         if outputs.requires_grad:
             for detached in state.adder.detached:
                 self._owed.watch(detached)
-        with torch.autocast(outputs.device.type, enabled=False):
+        with _full_precision(outputs):
             return state.adder.finish(outputs)
 
     def _check_calls(self, state: _Pass) -> None:
@@ -298,6 +298,13 @@ class Taps:
                     f"{self.taps[site.tap].layer} ran more often before the head than it did in the search, "
                     "so the taps cannot tell its calls apart. Call the whole network, and not its parts."
                 )
+
+
+def _full_precision(tensor: Tensor) -> AbstractContextManager[object]:
+    """Turn autocast off only where it is on, since an export with an empty such block cannot be loaded."""
+    device = tensor.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()
 
 
 def _thread() -> int:
