@@ -16,7 +16,10 @@ CURVE = ("episodes", *Cost._fields, "best", "dead_ends")
 
 @dataclass
 class EpisodeLog:
-    """An episode counts once, however many ranks play it and however often a resumed run repeats it."""
+    """An episode is known by its seed and its exact placement, and counts once however often it is played.
+
+    On a processor that rounds otherwise, the same weights play another episode.
+    """
 
     start_up: int | None = None
     """The seed of the start-up placement that episodes begin from, once it is chosen."""

@@ -47,16 +47,25 @@ class ReplayCache:
         self, batches: Iterable[Batch], candidate: Callable[[int], dict[str, Tensor]], count: int
     ) -> Tensor:
         """Return the fitness under each candidate's weights: (count, samples). The ranks share the work."""
-        problem, columns = self._problem, []
-        mine = range(count)[problem.ranks.share(count)]
+        ranks = self._problem.ranks
+        mine = range(count)[ranks.share(count)]
         # Weights are swapped once for a run of batches, whose traces are at hand meanwhile.
-        for group in grouped(batches, STEP_SAMPLES):
-            traces = [self._trace(batch) if mine else None for batch in group]
-            columns.append(torch.zeros(len(mine), sum(batch.size for batch in group), device=problem.device))
-            for row, index in zip(columns[-1], mine, strict=True):
-                with problem.trying(candidate(index)):
-                    row.copy_(torch.cat(list(map(by_sample, map(self._score, group, traces), group))))
-        return problem.ranks.gather(torch.cat(columns, 1), count)
+        columns = [self._score_group(group, map(candidate, mine)) for group in grouped(batches, STEP_SAMPLES)]
+        return ranks.gather(torch.cat(columns, 1), count)
+
+    def _score_group(self, group: list[Batch], candidates: Iterable[dict[str, Tensor]]) -> Tensor:
+        """Return the fitness of a run of batches: (candidates, samples)."""
+        rows = [torch.zeros(0, sum(batch.size for batch in group), device=self._problem.device)]
+        traces: list[Trace | None] | None = None
+        for weights in candidates:
+            with self._problem.trying(weights):
+                # Tracing runs the fitness, which may count what it tries, as a budget of episodes does.
+                # Under a candidate it tries nothing more, so a resume that traces anew spends nothing more.
+                if traces is None:
+                    traces = [self._trace(batch) for batch in group]
+                values = map(self._score, group, traces)
+                rows.append(torch.cat(list(map(by_sample, values, group))).to(rows[0])[None])
+        return torch.cat(rows)
 
 
 def by_sample(value: Tensor, batch: Batch) -> Tensor:

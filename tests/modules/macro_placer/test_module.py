@@ -4,6 +4,7 @@ import subprocess
 import sys
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -15,7 +16,7 @@ from pstl_lightning.datamodules.netlist import NetlistDataModule
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules.macro_placer import episode_budget
 from pstl_lightning.modules.macro_placer.module import MacroPlacer
-from pstl_lightning.placement import score_files
+from pstl_lightning.placement import placer, score_files
 from pstl_lightning.placement.cost.proxy import proxy_cost
 from pstl_lightning.placement.placers.annealing import polish
 from tests.chip_samples import sample, write_bookshelf
@@ -158,6 +159,28 @@ def test_a_resumed_fit_ends_with_the_same_weights_and_log(tmp_path, strategy):
     torch.testing.assert_close(again, weights, rtol=0, atol=0)
     assert len(log.played) > 12, "the episodes after the two start-ups are counted"
     assert resumed.curve == log.curve and (resumed.best == log.best).all()
+
+
+def test_a_search_counts_the_same_episodes_when_it_resumes_on_a_processor_that_rounds_otherwise(
+    tmp_path, monkeypatch
+):
+    def count(generations, start=None):
+        seed_everything(0, verbose=False)
+        module = MacroPlacer(start_ups=2)
+        fit = trainer(generations, ParameterSearch())
+        fit.limit_val_batches = 0
+        fit.fit(module, NetlistDataModule(str(sample().write(tmp_path))), ckpt_path=start, weights_only=True)
+        fit.save_checkpoint(tmp_path / f"{generations}.ckpt")
+        return module.budgets[0].spent()
+
+    def rounded_up(design, position):
+        return np.nextafter(position, np.inf)
+
+    first, whole = count(1), count(2)
+    monkeypatch.setattr(placer, "off_blockages", rounded_up)
+
+    assert count(2, tmp_path / "1.ckpt") == whole
+    assert first - 2 == whole - first, "after the two start-ups, each generation plays as many"
 
 
 @pytest.mark.parametrize("policy", ["maps", "thesis"])
