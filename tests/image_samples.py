@@ -78,3 +78,14 @@ def files_of(data):
     """Return the names of the files that train, that validate and that are held out."""
     loaders = (data.train_dataloader(), data.val_dataloader(), data.full_test_dataloader())
     return [[Path(it.dataset.images.pictures.name(i)).name for i in it.dataset.indices] for it in loaders]
+
+
+def labelled(images):
+    """Return each file's class, by its name."""
+    return {Path(images.pictures.name(n)).name: images.classes[at] for n, at in enumerate(images.labels)}
+
+
+def save_noise(root, names, seed=0):
+    """Save a small picture of its own under each relative path."""
+    pixels = np.random.default_rng(seed).integers(0, 256, (len(names), 8, 8, 3), dtype=np.uint8)
+    return save_pictures(root, dict(zip(names, map(Image.fromarray, pixels), strict=True)))

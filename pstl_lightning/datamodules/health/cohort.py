@@ -19,15 +19,14 @@ from pstl_lightning.datamodules.health.subject_ids import (
     IdRules,
     find_axes,
     for_file,
-    loose,
-    match,
     match_pseudonyms,
     pseudonym,
 )
 from pstl_lightning.datamodules.health.table import Records, Table, probe, read_cells
-from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, examples, label, numbers
+from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, label, numbers
+from pstl_lightning.datamodules.tables.names import loose, match
 from pstl_lightning.datamodules.tables.sheets import Layout, open_sheet
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class Reading:
         with open_sheet(path, f"{role} ({path})", layout) as opened:
             kind = self.kind if role == "features" else "survey"
             if kind == "methylation" or (kind is None and looks_like_methylation(opened)):
-                return read_methylation(opened, self.missing_values.get("*", ()))
+                return read_methylation(opened, self.missing_values.get("*", ()), declared=kind is not None)
             return read_cells(opened)
 
     def standardised(self, records: Records, role: FileRole, sep: str, wanted: Iterable[str]) -> Records:
@@ -175,7 +174,7 @@ def read_cohort(features_path: Path, outcomes_path: Path, reading: Reading) -> C
     )
     _report(features)
     _report(outcomes)
-    log.warning("%s: %d outcome(s): %s.", outcomes.file, len(names), examples(names, 10))
+    log.warning("%s: %d outcome(s): %s.", outcomes.file, len(names), listed(names, 10, quoted=True))
     return Cohort(
         subjects,
         features,
@@ -213,8 +212,8 @@ def _screened(records: Records, option: str, reading: Reading) -> Records:
     places = match(chosen, records.names)
     if absent := [name for name, place in zip(chosen, places, strict=True) if place is None]:
         raise InputError(
-            f"{option}: {records.file} has no {examples(absent)}. "
-            f"Its columns start {examples(records.names)}."
+            f"{option}: {records.file} has no {listed(absent, 3, quoted=True)}. "
+            f"Its columns start {listed(records.names, 3, quoted=True)}."
         )
     if chosen:
         wanted = set(places)
@@ -235,7 +234,7 @@ def _report(records: Records) -> None:
     for name, reason in records.unused.items():
         columns[reason].append(name)
     for reason, names in columns.items():
-        shown = "" if records.methylation else f": {examples(names, 10)}"
+        shown = "" if records.methylation else f": {listed(names, 10, quoted=True)}"
         log.warning("%s: leaving out %d column(s) (%s)%s.", records.file, len(names), reason, shown)
 
 
@@ -249,7 +248,7 @@ def _groups(
     elif reading.group and not reading.group_optional:
         raise InputError(
             f"group: {reading.group!r} is no column of {outcomes.file}, and as a pattern it matches no id, "
-            f"such as {examples(subjects)}. Correct it, or add the column."
+            f"such as {listed(subjects, 3, quoted=True)}. Correct it, or add the column."
         )
     pairs = leaks.near_identical(features.values, rows) if features.methylation else []
     groups = leaks.link(len(subjects), list(families.values()), pairs)
@@ -278,7 +277,7 @@ def _join(
         alike = dict.fromkeys(name for name in (*wanted, *given) if loose(name) == loose(unclear[0]))
         raise InputError(
             f"{features.file} or {outcomes.file} has duplicate ids that differ only in spelling, such as "
-            f"{examples(alike)}. Keep one record per subject."
+            f"{listed(alike, 3, quoted=True)}. Keep one record per subject."
         )
     return list(found), np.array([feature_rows[name] for name in found.values()], dtype=np.intp)
 
@@ -306,7 +305,7 @@ def _outcome_values(outcomes: Records, chosen: Sequence[str]) -> tuple[list[str]
             columns[name] = values
     if not columns:
         raise InputError(
-            f"{outcomes.file} has no column of numbers, only {examples(outcomes.unused)}. "
+            f"{outcomes.file} has no column of numbers, only {listed(outcomes.unused, 3, quoted=True)}. "
             "Code them as numbers, or choose outcome_columns."
         )
     return list(columns), np.stack(list(columns.values()), axis=1)

@@ -10,8 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pstl_lightning.datamodules.tables.cells import MISSING, examples, is_number, label, number, numbers, tidy
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.tables.cells import (
+    MISSING,
+    ROW_NUMBER,
+    counts_rows,
+    is_number,
+    label,
+    number,
+    numbers,
+    tidy,
+)
+from pstl_lightning.datamodules.tables.names import bare
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +33,6 @@ _ACCOUNTED = re.compile(r"\((\d+[.,]\d+)\)|(\d+[.,]\d+)-")
 CHOICES = re.compile(r"(1?[1-9]|10)(,(1?[1-9]|10))+")
 _CODE = re.compile(r"-(1|7+|8+|9+|9+[78])|9+|9+[78]|77+|88+")
 _DATE = re.compile(r"(\d{1,4}([-/.])(\d\d?|[a-z]{3})\2\d{1,4}|\d\d? [a-z]{3,9} \d{4})([ t]\d\d?:.*)?", re.I)
-ROW_NUMBER = re.compile(
-    r"unnamed: \d+|x|\.*\d*|#|n|no\.?|nr\.?|number|index|row.*|order|seq\w*", re.IGNORECASE
-)
 _NAME_END = r"(^|[\W_]|(?-i:(?<=[a-z])(?=[A-Z])))"
 ID_NAME = re.compile(
     rf"{_NAME_END}(id|uuid|barcode|accession|mrn)$|^id_ref$|^external\W?(data\W?)?reference$"
@@ -44,18 +51,8 @@ _FORMATS = {
 }
 
 
-def bare(name: str) -> str:
-    """Return a column's name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
 def is_dates(cells: Sequence[str]) -> bool:
     return sum(bool(_DATE.fullmatch(cell)) for cell in cells) > sum(map(bool, cells)) / 2
-
-
-def counts_rows(cells: Sequence[str]) -> bool:
-    """Tell whether the cells are 0, 1, 2, ... or 1, 2, 3, ..."""
-    return any(list(cells) == [str(first + at) for at in range(len(cells))] for first in (0, 1))
 
 
 def bookkeeping(names: list[str], cells: NDArray[Any], ids: list[str], id_column: str) -> dict[str, str]:
@@ -143,8 +140,8 @@ class Notation:
                 return ""
             if self.decimal is None:
                 raise InputError(
-                    f"{self.file}: {examples(sorted(comma - point))} in {name!r} could be decimals or "
-                    f"lists of choices. For decimals set {self.remedy}, and for lists '.'."
+                    f"{self.file}: {listed(sorted(comma - point), 3, quoted=True)} in {name!r} could be "
+                    f"decimals or lists of choices. For decimals set {self.remedy}, and for lists '.'."
                 )
             return "," if self.decimal == "," else ""
         if bool(point - comma) != bool(comma - point):
@@ -155,8 +152,8 @@ class Notation:
         )
         if either and in_doubt and not self.decimal:
             raise InputError(
-                f"{self.file}: the mark in {examples(either)} of {name!r} could part decimals or thousands. "
-                f"Give the decimal mark: {self.remedy} or '.'."
+                f"{self.file}: the mark in {listed(either, 3, quoted=True)} of {name!r} could part "
+                f"decimals or thousands. Give the decimal mark: {self.remedy} or '.'."
             )
         return self.decimal or "."
 

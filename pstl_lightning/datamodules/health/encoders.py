@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pstl_lightning.datamodules.health.subject_ids import digest, loose
+from pstl_lightning.datamodules.health.subject_ids import digest
 from pstl_lightning.datamodules.health.table import Records
-from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, examples, label, numbers
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, label, numbers
+from pstl_lightning.datamodules.tables.names import loose
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -187,11 +188,13 @@ class SurveyCode:
         if not fitted:
             raise InputError(f"{records.file} has no column of numbers or repeated answers. Check the file.")
         if mixed:
-            log.warning("%s: text among numbers counts as a label in %s.", records.file, examples(mixed))
+            log.warning(
+                "%s: text among numbers counts as a label in %s.", records.file, listed(mixed, 3, quoted=True)
+            )
         if unused:
             log.warning(
                 "%s: leaving out %d column(s) (constant, or free text): %s.",
-                *(records.file, len(unused), examples(unused, 10)),
+                *(records.file, len(unused), listed(unused, 10, quoted=True)),
             )
         answers, medians, deviations = zip(*fitted.values(), strict=True)
         return cls(list(fitted), list(answers), np.array(medians), np.array(deviations))

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 
 import pandas as pd
 
-from pstl_lightning.datamodules.health.columns import bare
 from pstl_lightning.datamodules.tables.cells import label, tidy
+from pstl_lightning.datamodules.tables.names import bare
 from pstl_lightning.errors import InputError
 
 CHIP_ID = "chip id"

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pstl_lightning.datamodules.health.columns import bare
-from pstl_lightning.datamodules.health.methylation import CPG
-from pstl_lightning.datamodules.health.subject_ids import loose, match
+from pstl_lightning.datamodules.health.matrix_layout import CPG
 from pstl_lightning.datamodules.health.table import Records
 from pstl_lightning.datamodules.tables.cells import MISSING, label, numbers
+from pstl_lightning.datamodules.tables.names import bare, loose, match
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)

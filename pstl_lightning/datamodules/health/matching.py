@@ -7,10 +7,9 @@ import numpy as np
 from pstl_lightning.datamodules.health.cohort import Cohort
 from pstl_lightning.datamodules.health.encoders import Singles, SurveyCode
 from pstl_lightning.datamodules.health.preparation import Doubles, Preparation, fit_ridge, pseudonyms
-from pstl_lightning.datamodules.health.subject_ids import match
 from pstl_lightning.datamodules.health.table import Records
-from pstl_lightning.datamodules.tables.cells import examples
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.tables.names import match
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ def check_features(preparation: Preparation, records: Records, max_absent: float
     things = "CpGs" if records.methylation else "questions"
     said = (
         f"{records.file}: {len(absent):,} of the checkpoint's {len(names):,} {things} "
-        f"({len(absent) / len(names):.1%}) are absent, such as {examples(absent)}"
+        f"({len(absent) / len(names):.1%}) are absent, such as {listed(absent, 3, quoted=True)}"
     )
     if len(absent) > max_absent * len(names) or len(absent) == len(names):
         raise InputError(
@@ -71,7 +70,7 @@ def check_answers(preparation: Preparation, records: Records) -> None:
         assert isinstance(preparation.encoder, SurveyCode)
         if recoded := preparation.encoder.recoded(records, preparation.columns(records)):
             raise InputError(
-                f"{records.file}: the model knows none of the answers to {examples(recoded)}. "
+                f"{records.file}: the model knows none of the answers to {listed(recoded, 3, quoted=True)}. "
                 "Code them as in training, or remove the column."
             )
 
@@ -90,7 +89,9 @@ def outcomes_of(preparation: Preparation, cohort: Cohort) -> Doubles:
     names = preparation.scales.names
     columns = match(names, cohort.outcome_names)
     if all(column is None for column in columns):
-        raise InputError(f"outcomes: the file has none of the checkpoint's, such as {examples(names)}.")
+        raise InputError(
+            f"outcomes: the file has none of the checkpoint's, such as {listed(names, 3, quoted=True)}."
+        )
     unknown = np.full(len(cohort.subjects), np.nan)
     return np.stack([unknown if at is None else cohort.outcomes[:, at] for at in columns], axis=1)
 

@@ -10,135 +10,78 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pstl_lightning.datamodules.health.formats import geo_samples
+from pstl_lightning.datamodules.health.matrix_layout import find_layout, names_cpgs
 from pstl_lightning.datamodules.health.table import SUMMARY, Axis, Table, id_columns
-from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, examples, is_number, numbers, tidy
+from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, is_number, numbers, tidy
 from pstl_lightning.datamodules.tables.sheets import Sheet
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
 
 Betas = NDArray[np.float32]
-CPG = re.compile(r"(cg|cpg[\W_]?)\d+(_\w+)?|ch\.\w+\.\w+|chr\w+[:_.-]\d+([:_.-]\d+)?", re.IGNORECASE)
 MOST_P = 0.05
 """The largest detection p-value of a probe that worked, as in GenomeStudio."""
-_P_VALUE = re.compile(
-    r"[\W_]*(detection[\W_]*p([\W_]?val(ue)?s?)?|(?<![a-z])p[\W_]?val(ue)?s?)(\W\d+)?$", re.I
-)
-_ANNOTATION = re.compile(
-    r".*(detection|p[\W_]?val).*|unnamed: \d+|chr|chrom(osome)?|pos(ition)?|start|end|mapinfo|index|targetid"
-    r"|genomic.coordinate|gene([\W_]?(name|symbol|id))?|",
-    re.IGNORECASE,
-)
-_BETA_SUFFIX = re.compile(r"[\W_](avg[\W_])?beta$", re.IGNORECASE)
-_INTENSITY = re.compile(r"signal|intensit|methylated", re.IGNORECASE)
+_RNA_SAMPLES = re.compile(r'^!Sample_(type\t"?RNA|molecule_ch1\t"?[^\t]*RNA)', re.MULTILINE)
 
 
 def looks_like_methylation(sheet: Sheet) -> bool:
     """Tell a methylation matrix from a survey by its CpG names or, without them, by its values."""
-    if sheet.preamble or _mostly_cpgs(sheet.header) or _cpg_column(sheet) is not None:
+    if sheet.preamble or names_cpgs(sheet):
         return True
     values = numbers(cell.strip().replace(",", ".") for row in sheet.head[:8] for cell in row[1:])
     return len(sheet.header) > 20 and bool(((values > 0) & (values < 1)).sum() > 0.8 * len(values))
 
 
-def read_methylation(sheet: Sheet, missing: Sequence[str] = ()) -> Table:
-    """Read betas or M-values, with CpGs in rows or in columns, and return betas."""
+def read_methylation(sheet: Sheet, missing: Sequence[str] = (), declared: bool = False) -> Table:
+    """Read betas or M-values, with CpGs in rows or in columns, and return betas.
+
+    Numbers that are no betas and belong to no CpGs are M-values only if the user ``declared`` their kind.
+    """
     if not sheet.head:
         raise InputError(
             f"{sheet.file} has a header and no rows. Give the file that holds the betas, "
             "which GEO may list as a supplement."
         )
-    header = [_BETA_SUFFIX.sub("", name) for name in sheet.header]
-    cpg_column, cpgs_in_header = _cpg_column(sheet), _mostly_cpgs(header)
-    if cpg_column is not None and cpgs_in_header:
-        raise InputError(
-            f"{sheet.file}: the orientation is ambiguous, since both the header ({examples(header[1:])}) and "
-            f"the rows ({examples(row[cpg_column] for row in sheet.head)}) name CpGs. One must name subjects."
-        )
+    if sheet.preamble and not names_cpgs(sheet):
+        _refuse_expression(sheet, declared)
     gaps = MISSING_NUMBER | {tidy(word).casefold() for word in missing}
-    if cpgs_in_header:
-        labels = [column for column, name in enumerate(header) if not CPG.fullmatch(name)]
-    else:
-        # A GenomeStudio report has intensities and more beside each sample's AVG_Beta.
-        report = {at for at, name in enumerate(sheet.header) if name.casefold().endswith(".avg_beta")}
-        labels = [
-            at
-            for at in range(len(header))
-            if (at not in report if report else _holds_labels(sheet, at, gaps))
-        ]
-        labels = sorted({*labels, cpg_column or 0})
-    columns = sorted(set(range(len(header))) - set(labels))
-    if (
-        not labels
-        or not columns
-        or (len(labels) == 1 and np.any(numbers(row[labels[0]] for row in sheet.head) % 1 > 0))
-    ):
+    layout = find_layout(sheet, gaps)
+    texts, values = _read_blocks(sheet, layout.names, layout.betas, layout.p_values, gaps)
+    rows = layout.coordinates.names(texts) if layout.coordinates else texts[layout.names[0]]
+    if not rows:
         raise InputError(
-            f"{sheet.file} needs a column of CpG names or subject ids beside its columns of betas."
-        )
-    if cpgs_in_header:
-        labels = labels[:100]
-    elif (raw := [header[at] for at in columns if _INTENSITY.search(header[at])]) and _exceeds(
-        sheet, columns
-    ):
-        raise InputError(
-            f"{sheet.file} holds raw intensities ({examples(raw)}), not betas. "
-            "Normalise them first, with minfi or sesame for example."
-        )
-
-    if cpg_column is not None:
-        labels = [cpg_column]
-    p_values = {} if cpgs_in_header else _p_value_columns(header, columns)
-    texts, values = _read_blocks(sheet, labels, columns, p_values, gaps)
-    if not (names := texts[labels[0]]):
-        raise InputError(
-            f"{sheet.file}: no row has a name in the column {sheet.header[labels[0]]!r}. "
+            f"{sheet.file}: no row has a name in the column {sheet.header[layout.names[0]]!r}. "
             "Put the CpG names or subject ids there."
         )
-    _to_betas(values, names, [header[column] for column in columns], sheet.file)
-    axes = [] if cpg_column is not None else id_columns(header, texts)
-    if not cpgs_in_header:
-        names = axes[0].ids if axes else names
-        ids = [header[column] for column in columns]
-        axes.append(Axis(ids))
-        if sheet.preamble:
-            samples = geo_samples(sheet.preamble, sheet.file)
-            if "title" in samples:
-                titles = dict(samples.iloc[:, [0, list(samples).index("title")]].to_numpy())
-                axes.append(Axis([titles.get(name, "") for name in ids], name="title"))
-    return Table(sheet.file, header, values, axes, names, columns)
+    columns = [layout.header[column] for column in layout.betas]
+    _to_betas(values, rows, columns, sheet.file)
+    axes = [] if layout.cpgs_in_rows else id_columns(layout.header, texts)
+    if not layout.cpgs_in_header:
+        rows = axes[0].ids if axes else rows
+        axes += [Axis(columns), *_geo_titles(sheet, columns)]
+    return Table(sheet.file, layout.header, values, axes, rows, layout.betas)
 
 
-def _p_value_columns(header: list[str], columns: list[int]) -> dict[int, int]:
-    """Return each sample's column of detection p-values: the one named for it, else the one after it."""
-    samples, found = {header[column]: column for column in columns}, {}
-    for at, name in enumerate(header):
-        if hit := _P_VALUE.search(name):
-            sample = samples.get(name[: hit.start()], at - 1)
-            found[sample] = at
-    return {sample: found[sample] for sample in columns if sample in found}
+def _refuse_expression(sheet: Sheet, declared: bool) -> None:
+    """Refuse a GEO series of RNA. Its log ratios would pass for M-values."""
+    values = numbers(cell.strip() for row in sheet.head for cell in row[1:])
+    no_betas = ((values < -0.25) | (values > 1.25)).sum() > np.isfinite(values).sum() / 10
+    is_rna = _RNA_SAMPLES.search(sheet.preamble)
+    if is_rna or (no_betas and not declared):
+        otherwise = "" if is_rna else " If they are M-values, set kind to methylation."
+        raise InputError(
+            f"{sheet.file} looks like a series of gene expression: its rows, such as {sheet.head[0][0]!r}, "
+            f"are no CpGs. Give a series of methylation.{otherwise}"
+        )
 
 
-def _mostly_cpgs(names: list[str]) -> bool:
-    sample = names[:: 1 + len(names) // 1000]
-    return sum(bool(CPG.fullmatch(name.strip())) for name in sample) >= max(1, len(sample) / 2)
-
-
-def _cpg_column(sheet: Sheet) -> int | None:
-    last = len(sheet.header) - 1
-    places = [*range(min(last, 10)), last]
-    return next((at for at in places if _mostly_cpgs([row[at] for row in sheet.head])), None)
-
-
-def _holds_labels(sheet: Sheet, column: int, gaps: frozenset[str]) -> bool:
-    cells = [cell for row in sheet.head[:8] if (cell := tidy(row[column])).casefold() not in gaps]
-    return bool(_ANNOTATION.fullmatch(sheet.header[column])) or (
-        bool(cells) and not any(map(is_number, cells))
-    )
-
-
-def _exceeds(sheet: Sheet, columns: list[int]) -> bool:
-    return bool((numbers(row[column].strip() for row in sheet.head[:8] for column in columns) > 100).any())
+def _geo_titles(sheet: Sheet, accessions: list[str]) -> list[Axis]:
+    """Return the samples' titles as further ids, if a series matrix has them."""
+    samples = geo_samples(sheet.preamble, sheet.file) if sheet.preamble else None
+    if samples is None or "title" not in samples:
+        return []
+    titles = dict(samples.iloc[:, [0, list(samples).index("title")]].to_numpy())
+    return [Axis([titles.get(accession, "") for accession in accessions], name="title")]
 
 
 def _read_blocks(

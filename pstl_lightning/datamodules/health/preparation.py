@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from pstl_lightning.datamodules.health.cohort import Cohort
 from pstl_lightning.datamodules.health.encoders import Components, Places, Singles, SurveyCode
 from pstl_lightning.datamodules.health.splits import SubjectSplit
-from pstl_lightning.datamodules.health.subject_ids import digest, match, pseudonym
+from pstl_lightning.datamodules.health.subject_ids import digest, pseudonym
 from pstl_lightning.datamodules.health.table import Records, probe
-from pstl_lightning.datamodules.tables.cells import examples
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.tables.names import match
+from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,8 @@ class Preparation:
             raise InputError("outcomes: none varies between the training subjects. Check the file.")
         if flat := [name for name in cohort.outcome_names if name not in names]:
             log.warning(
-                "outcomes: leaving out %s, which the training subjects do not vary in.", examples(flat)
+                "outcomes: leaving out %s, which the training subjects do not vary in.",
+                listed(flat, 3, quoted=True),
             )
         outcomes, scored = (
             cohort.outcomes[at][:, varies] for at in (training, cohort.places(split.training))

@@ -3,46 +3,17 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pstl_lightning.datamodules.health.columns import bare
 from pstl_lightning.datamodules.health.formats import CHIP_ID
 from pstl_lightning.datamodules.health.table import Axis, Records, Table
-from pstl_lightning.datamodules.tables.cells import examples
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.tables.names import bare, loose, match
+from pstl_lightning.errors import InputError, listed
 
 FileRole = Literal["features", "outcomes"]
 TCGA_PATTERN = r"(TCGA.\w\w.\w{4})(?:.01|$)"
-_PUNCTUATION = re.compile(r"[\W_]")
-_ADDED_OR_LOST = re.compile(r"^x(?=[\d.])")
-
-
-def loose(name: str) -> str:
-    """Return what is left of a name after R (``X9344.1``), Excel (``007``) or a change of case."""
-    key = _ADDED_OR_LOST.sub("", _PUNCTUATION.sub(".", name.casefold()))
-    return key.lstrip("0") or "0" if key.isdigit() else key
-
-
-def match(
-    wanted: Sequence[str], given: Sequence[str], loose: Callable[[str], str] = loose
-) -> list[int | None]:
-    """Return each wanted name's place in ``given``: its exact spelling, else its only loose one."""
-    exact = {name: at for at, name in enumerate(given)}
-    found = [exact.get(name) for name in wanted]
-    left = {at: loose(name) for at, name in enumerate(wanted) if found[at] is None}
-    if left:
-        taken = set(found)
-        free = defaultdict(list)
-        for at, name in enumerate(given):
-            if at not in taken:
-                free[loose(name)].append(at)
-        asked = Counter(left.values())
-        for at, key in left.items():
-            if asked[key] == 1 and len(free.get(key, ())) == 1:
-                found[at] = free[key][0]
-    return found
 
 
 def digest(text: str) -> str:
@@ -102,8 +73,8 @@ class IdRules:
         if not axes:
             remedy = "Correct subjects_in" if table.axes else "Add one, or name it with id_column"
             raise InputError(
-                f"{table.file} has no column of subject ids; its header starts {examples(table.header)}. "
-                f"{remedy}."
+                f"{table.file} has no column of subject ids; its header starts "
+                f"{listed(table.header, 3, quoted=True)}. {remedy}."
             )
         return axes
 
@@ -114,13 +85,17 @@ class IdRules:
             if subject := self.cut(name):
                 rows[subject].append(row)
         if twice := [found for found in rows.values() if len(found) > 1]:
-            shown = examples(dict.fromkeys(records.ids[row] for found in twice for row in found))
+            shown = listed(
+                dict.fromkeys(records.ids[row] for found in twice for row in found), 3, quoted=True
+            )
             raise InputError(
                 f"{records.file} has duplicate ids: {len(twice)} subject(s) occur more than once, "
                 f"such as {shown}. Keep one record per subject, or name another id_column."
             )
         if not rows:
-            raise InputError(f"id_pattern matches no id in {records.file}, such as {examples(records.ids)}.")
+            raise InputError(
+                f"id_pattern matches no id in {records.file}, such as {listed(records.ids, 3, quoted=True)}."
+            )
         return {subject: found[0] for subject, found in rows.items()}
 
 
@@ -153,7 +128,7 @@ def find_axes(features: Table, outcomes: Table, rules: IdRules) -> tuple[Axis, A
         ):
             raise InputError(
                 f"{features.file}: the orientation is ambiguous, since both its {left} and its {other} "
-                f"hold ids of the outcomes, such as {examples(sorted(also))}. "
+                f"hold ids of the outcomes, such as {listed(sorted(also), 3, quoted=True)}. "
                 "Set subjects_in to rows or columns."
             )
         alike = _evidence(other, another, also)[:2] == _evidence(left, right, shared)[:2]
@@ -188,9 +163,9 @@ def _joined(left: Axis, right: Axis, rules: IdRules) -> dict[int, int]:
 
 
 def _nothing_shared(features: Table, left: Axis, outcomes: Table, right: Axis, other: Axis) -> InputError:
-    shown = f"{right} has {examples(right.ids)}"
+    shown = f"{right} has {listed(right.ids, 3, quoted=True)}"
     if other.column is None and other is not right:
-        shown += f"; its header has {examples(other.ids)}"
+        shown += f"; its header has {listed(other.ids, 3, quoted=True)}"
     remedy = "Give both files the same ids, name their column with id_column, or cut them with id_pattern"
     if left.counts_rows and right.counts_rows:
         remedy = "Row numbers are no ids. If these are ids, call their column sample_id"
@@ -200,5 +175,5 @@ def _nothing_shared(features: Table, left: Axis, outcomes: Table, right: Axis, o
         remedy = f"For TCGA's primary tumours, set id_pattern: '{TCGA_PATTERN}'"
     return InputError(
         f"{features.file} and {outcomes.file} share no subject ids. The first's {left} has "
-        f"{examples(left.ids)}; the second's {shown}. {remedy}."
+        f"{listed(left.ids, 3, quoted=True)}; the second's {shown}. {remedy}."
     )

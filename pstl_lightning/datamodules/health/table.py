@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pstl_lightning.datamodules.health.columns import ID_NAME, ROW_NUMBER, bare, counts_rows, is_dates
+from pstl_lightning.datamodules.health.columns import ID_NAME, is_dates
 from pstl_lightning.datamodules.health.formats import geo_samples, with_chip_ids
-from pstl_lightning.datamodules.tables.cells import is_number, tidy
+from pstl_lightning.datamodules.health.matrix_layout import CPG
+from pstl_lightning.datamodules.tables.cells import ROW_NUMBER, counts_rows, is_number, tidy
+from pstl_lightning.datamodules.tables.names import bare
 from pstl_lightning.datamodules.tables.sheets import Sheet
 from pstl_lightning.errors import InputError
 
@@ -179,6 +181,11 @@ def _averaged(names: list[str], betas: NDArray[Any], file: str) -> tuple[list[st
     for at, name in enumerate(names):
         places[name].append(at)
     replicated = [found for found in places.values() if len(found) > 1]
+    if other := next((found for found in replicated if not CPG.fullmatch(names[found[0]])), None):
+        raise InputError(
+            f"{file} has {len(other)} sites called {names[other[0]]!r}. Give each a name of its own, or name "
+            "them by two columns, chr and pos."
+        )
     log.warning("%s: averaging the replicate probes of %d CpG(s).", file, len(replicated))
     for found in replicated:
         with np.errstate(invalid="ignore"):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet, Indices
-from pstl_lightning.errors import InputError, enough_memory
+from pstl_lightning.datamodules.tables.names import id_key, match
+from pstl_lightning.errors import InputError, cause_of, enough_memory, listed
 from pstl_lightning.files import find_data
 
 MAX_BYTES = 8 * 2**30
@@ -71,7 +72,7 @@ def read_npz_pair(
         labels, classes = _labels(path, arrays["labels"], arrays.get("classes", names), count)
         if group is not None and (group not in arrays or arrays[group].size != count):
             raise InputError(f"group: {path} has no array {group!r} of {count} values. Save one per image.")
-        groups = () if group is None else tuple(_text(arrays[group].ravel()))
+        groups = () if group is None else tuple(map(id_key, _text(path, arrays[group].ravel())))
         sets.append(ImageSet(str(path), pictures, labels, classes, groups))
     return sets[0], None if test is None else sets[1]
 
@@ -88,10 +89,13 @@ def _open(path: Path, group: str | None = None) -> dict[str, NDArray[Any]]:
         with enough_memory(path), np.load(path, allow_pickle=False) as file:
             if "images" not in file:
                 raise InputError(
-                    f"{path} has no array 'images', only {', '.join(file) or 'nothing'}. Save it with "
+                    f"{path} has no array 'images', only {listed(file)}. Save it with "
                     "numpy.savez(path, images=..., labels=..., classes=...)."
                 )
-            return {key: file[key] for key in (*KEYS, group) if key and key in file}
+            arrays = {key: file[key] for key in KEYS if key in file}
+            if group is not None and (at := match([group], file.files)[0]) is not None:
+                arrays[group] = file[file.files[at]]
+            return arrays
     except InputError:
         raise
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
@@ -101,7 +105,7 @@ def _open(path: Path, group: str | None = None) -> dict[str, NDArray[Any]]:
                 "with .astype(str), and images as one array of one size."
             ) from error
         raise InputError(
-            f"{path} is not a readable .npz file ({error}). Save it with numpy.savez."
+            f"{path} is not a readable .npz file ({cause_of(error)}). Save it with numpy.savez."
         ) from error
 
 
@@ -132,13 +136,13 @@ def _labels(
         labels = labels.argmax(1)
     if labels.shape != (count,):
         raise InputError(f"{path}: labels has shape {labels.shape} for {count} images. Save one label each.")
-    classes = None if names is None else tuple(_text(names.ravel()))
+    classes = None if names is None else tuple(_text(path, names.ravel()))
     if classes is not None and len(set(classes)) < len(classes):
         twice = next(name for name in classes if classes.count(name) > 1)
         raise InputError(f"{path}: classes names {twice!r} twice. Give each class its own name.")
 
     if labels.dtype.kind in "US":
-        texts = _text(labels)
+        texts = _text(path, labels)
         classes = classes or tuple(sorted(set(texts)))
         index = {name: label for label, name in enumerate(classes)}
         if unknown := set(texts) - set(index):
@@ -163,5 +167,11 @@ def _one_hot(labels: NDArray[Any]) -> bool:
     return bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
 
 
-def _text(values: NDArray[Any]) -> list[str]:
-    return [(v.decode(errors="replace") if isinstance(v, bytes) else str(v)).strip() for v in values.tolist()]
+def _text(path: Path, values: NDArray[Any]) -> list[str]:
+    try:
+        return [(it.decode() if isinstance(it, bytes) else str(it)).strip() for it in values.tolist()]
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path}: the name {error.object[:40]!r} is not UTF-8. Save names as text, not as bytes: "
+            "numpy.char.decode(names, 'cp1252') does so for those from Windows."
+        ) from error

@@ -16,8 +16,9 @@ from pstl_lightning.datamodules.images.listing import (
     images_under,
     is_image,
     note_skipped,
-    role_of,
 )
+from pstl_lightning.datamodules.labels.classes import says_unlabelled
+from pstl_lightning.datamodules.labels.roles import role_of
 from pstl_lightning.errors import InputError, listed
 
 log = logging.getLogger(__name__)
@@ -58,11 +59,14 @@ def find_splits(root: Path, test_dir: Path | None) -> Folders:
     return Folders([train, *labelled[1:]], next(iter(labelled), None), unlabelled)
 
 
-def list_classes(roots: Sequence[Path], skip: Path | None = None) -> Listing:
-    """List the class folders in ``roots``, without the folder ``skip``."""
+def list_classes(roots: Sequence[Path], skip: Path | None = None, any_name: bool = False) -> Listing:
+    """List the class folders in ``roots``, but ``skip``. ``no_label`` is one only with ``any_name``."""
     found = Listing(roots[0], [], [], [])
     for root in roots:
         folders = _with_images(root, skip)
+        if not any_name and (unlabelled := unlabelled_in([root])):
+            folders = [folder for folder in folders if not says_unlabelled(folder.name)]
+            log.info(f"{root}: {len(unlabelled)} image(s) have no label, and are left for predict.")
         found.classes[:], places = merge_classes(found.classes, [printable(it.name) for it in folders])
         for label, images in zip(places, map(images_under, folders), strict=True):
             found.paths.extend(images)
@@ -76,6 +80,12 @@ def list_classes(roots: Sequence[Path], skip: Path | None = None) -> Listing:
             f"such as {roots[0] / 'cat' / '1.jpg'}; unlabelled images go in predict_dir."
         )
     return found
+
+
+def unlabelled_in(roots: Sequence[Path]) -> list[Path]:
+    """Return the images that lie beside the classes, in folders such as CVAT's ``no_label``."""
+    folders = (folder for root in roots for folder in entries(root)[0] if says_unlabelled(folder.name))
+    return [path for folder in folders for path in images_under(folder)]
 
 
 def _with_images(root: Path, skip: Path | None = None) -> list[Path]:

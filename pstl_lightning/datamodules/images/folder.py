@@ -1,27 +1,23 @@
 """Image files, labelled by their folders or by a table."""
 
 import logging
-import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import DataLoader
 
-from pstl_lightning.datamodules.images.class_folders import AS_CLASSES, Folders, find_splits, list_classes
+from pstl_lightning.datamodules.images.class_folders import Folders, find_splits, list_classes, unlabelled_in
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.dataset import Sample
 from pstl_lightning.datamodules.images.decoding import FilePictures
-from pstl_lightning.datamodules.images.label_tables import (
-    Entry,
-    ImageIndex,
-    LabelReader,
-    find_tables,
-    list_entries,
-)
+from pstl_lightning.datamodules.images.file_groups import group_files
+from pstl_lightning.datamodules.images.label_tables import LabelReader, find_tables
 from pstl_lightning.datamodules.images.listing import Listing, images_under, note_skipped
 from pstl_lightning.datamodules.images.sets import ImageSet
+from pstl_lightning.datamodules.images.table_listings import hold_out_rows, list_rows, table_overrules
+from pstl_lightning.datamodules.labels import LabelOptions, Row
 from pstl_lightning.datamodules.tables import Layout
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
@@ -44,14 +40,19 @@ class ImageFolderDataModule(ImageDataModule):
             ``data_dir``, or else the held-out ones.
         labels: Table of file names and labels. Default: the one in ``data_dir``, if it has no class folders.
         file_column: The table's column of file names, if several name images.
-        label_column: The table's column of labels, if several could be.
+        label_column: The table's column of classes, or a list of columns of 0 and 1, one for each class.
         group: A column of the table, or a regular expression that finds a patient or object in each file's
-            name or path, such as ``^(p\\d+)_``. A group stays on one side of a split.
+            name or path, such as ``^(p\\d+)_``. A group stays on one side of a split. A column such as
+            ``patient`` groups by itself, unless this is false.
         class_folders: Take the folders in ``data_dir`` for classes, whatever their names and contents.
         first_frame: Read the first frame of an animation or a stack, instead of refusing it.
         sep: The table's separator, if it could be either of two.
         header: The table's row of column names, counted from 1, if it could be either of two.
         sheet: The sheet that holds the table, in a workbook with several.
+        split_column: The table's column of ``train``, ``val`` and ``test``, or one of 0 and 1 such as
+            ``is_test``. False says that no column names splits.
+        missing_labels: The cells, besides blank ones, that mean no label. With ``[]``, ``NA`` is a class.
+        as_classes: Take each cell for a class, though it looks like a measurement or several labels.
     """
 
     def __init__(
@@ -61,40 +62,47 @@ class ImageFolderDataModule(ImageDataModule):
         predict_dir: str | Path | None = None,
         labels: str | Path | None = None,
         file_column: str | None = None,
-        label_column: str | None = None,
-        group: str | None = None,
+        label_column: list[str] | str | None = None,
+        group: Literal[False] | str | None = None,
         class_folders: bool = False,
         first_frame: bool = False,
         sep: str | None = None,
         header: int | None = None,
         sheet: str | None = None,
+        split_column: Literal[False] | str | None = None,
+        missing_labels: list[str | int] | None = None,
+        as_classes: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.data_dir, self.test_dir, self.predict_dir = data_dir, test_dir, predict_dir
-        self.labels, self.file_column, self.label_column = labels, file_column, label_column
-        self.group, self.class_folders, self.first_frame = group, class_folders, first_frame
+        self.data_dir = data_dir
+        self.test_dir = test_dir
+        self.predict_dir = predict_dir
+        self.labels = labels
+        self.file_column = file_column
+        self.class_folders = class_folders
+        self.first_frame = first_frame
         self.layout = Layout(sep, header, sheet)
+        missing = None if missing_labels is None else list(map(str, missing_labels))
+        self.label_options = LabelOptions(label_column, split_column, group, missing, as_classes)
 
     def read(self) -> tuple[ImageSet, ImageSet | None]:
-        if self._folders.train:
-            train, test = list_classes(self._folders.train, skip=self._test_dir), None
-            if (
-                not self.class_folders
-                and self._tables
-                and (table := self._reader.contradicts(self._tables, train))
-            ):
-                raise InputError(
-                    f"{table} labels the images otherwise than the folders in {train.origin} do. To use it, "
-                    f"give it as labels. {AS_CLASSES}"
-                )
-        else:
-            train, test = list_entries(self._entries, self._root)
-            if others := len(self._reader.index.paths) - len(self._entries):
+        test_dir = self._test_dir
+        if self._classes is None:
+            rows = self._labelled
+            train, test = list_rows(rows, self._reader.index)
+            if others := len(self._reader.index.paths) - len(rows):
                 log.info(f"{self._root}: {others} image(s) have no label, and are left for predict.")
-        if test_dir := self._test_dir or self._folders.test:
-            test = list_classes([test_dir])
-        return self._decode(train), None if test is None else self._decode(test)
+        else:
+            rows = self._reader.described()
+            test_dir = test_dir or self._folders.test
+            train, test = hold_out_rows(self._classes, rows, has_test=test_dir is not None)
+        if test_dir is not None:
+            test = list_classes([test_dir], any_name=self.class_folders)
+        listings = [train] if test is None else [train, test]
+        tables = [each.table for each in self._reader.tables]
+        groups = group_files(listings, rows, tables, self.label_options.group or None, self._root)
+        return self._decode(train, groups[0]), None if test is None else self._decode(test, groups[1])
 
     def read_unlabelled(self) -> ImageSet | None:
         if self.predict_dir is not None:
@@ -111,9 +119,7 @@ class ImageFolderDataModule(ImageDataModule):
             return None
         else:
             folder = self._folders.unlabelled or self._root
-            paths = images_under(folder) if self._folders.unlabelled else []
-            if not self._folders.train and self._tables and self._folders.unlabelled != self._root:
-                paths = [path for path in paths or self._reader.index.paths if path not in self._entries]
+            paths = self._without_label()
         if not paths:
             return None
         return ImageSet.unlabelled(str(folder), FilePictures(paths, self.first_frame, compared=False))
@@ -139,42 +145,51 @@ class ImageFolderDataModule(ImageDataModule):
 
     @cached_property
     def _folders(self) -> Folders:
-        if self.labels is not None or self.label_column is not None:
+        if self.labels is not None or self.label_options.label_column is not None:
             return Folders([])
         return Folders([self._root]) if self.class_folders else find_splits(self._root, self._test_dir)
 
     @cached_property
-    def _tables(self) -> list[Path]:
-        if self.labels is None:
-            return find_tables(self._root)
-        beside = self._root / self.labels
-        return [
-            beside if beside.exists() and not Path(self.labels).exists() else find_data(self.labels, "labels")
-        ]
+    def _classes(self) -> Listing | None:
+        """The images in class folders, or None if a table has the classes."""
+        if not self._folders.train:
+            return None
+        folders = list_classes(self._folders.train, skip=self._test_dir, any_name=self.class_folders)
+        return None if not self.class_folders and table_overrules(self._reader, folders) else folders
 
     @cached_property
     def _reader(self) -> LabelReader:
-        return LabelReader(
-            ImageIndex(self._root), self.file_column, self.label_column, self.group, self.layout
-        )
+        if self.labels is None:
+            tables = find_tables(self._root)
+        elif (self._root / self.labels).exists() and not Path(self.labels).exists():
+            tables = [self._root / self.labels]
+        else:
+            tables = [find_data(self.labels, "labels")]
+        return LabelReader(self._root, tables, self.file_column, self.label_options, self.layout)
 
     @cached_property
-    def _entries(self) -> dict[Path, Entry]:
-        if not self._tables:
+    def _labelled(self) -> dict[Path, Row]:
+        if not self._reader.paths:
             raise InputError(
                 f"{self._root} has no class folders for two classes or more, and no table of labels. Put "
                 f"each image in a folder named for its class, such as {self._root / 'cat' / '1.jpg'}, or "
                 "give labels. Unlabelled images go in predict_dir."
             )
-        return self._reader.read(self._tables)
+        return self._reader.labelled()
 
-    def _decode(self, listing: Listing) -> ImageSet:
-        groups = listing.groups
-        if self.group is not None and len(groups) < len(listing.paths):
-            groups = tuple(_group_in(path, self._root, self.group) for path in listing.paths)
-        if "" in groups:
-            raise InputError(f"group: {listing.paths[groups.index('')]} has no {self.group}. Fill it in.")
-        pictures, labels = FilePictures(listing.paths, self.first_frame), np.array(listing.labels, np.int64)
+    def _without_label(self) -> list[Path]:
+        """Return the images of ``data_dir`` that have no class."""
+        folder = self._folders.unlabelled
+        paths = images_under(folder) if folder else []
+        if self._classes is not None:
+            return paths + ([] if self.class_folders else unlabelled_in(self._folders.train))
+        if not self._reader.paths or folder == self._root:
+            return paths
+        return [path for path in paths or self._reader.index.paths if path not in self._labelled]
+
+    def _decode(self, listing: Listing, groups: tuple[str, ...]) -> ImageSet:
+        pictures = FilePictures(listing.paths, self.first_frame)
+        labels = np.array(listing.labels, np.int64)
         return ImageSet(str(listing.origin), pictures, labels, tuple(listing.classes), groups)
 
 
@@ -183,18 +198,3 @@ def _folder(path: str | Path, option: str) -> Path:
     if not folder.is_dir():
         raise InputError(f"{option}: {folder} is a file. Give a folder with one folder per class.")
     return folder
-
-
-def _group_in(path: Path, root: Path, pattern: str) -> str:
-    """Return what the pattern's brackets, or all of it, match in the file's name, or else in its path."""
-    inside = path.relative_to(root) if path.is_relative_to(root) else path
-    try:
-        found = re.search(pattern, path.name) or re.search(pattern, inside.as_posix())
-    except re.error as error:
-        raise InputError(f"group: {pattern!r} is no column, and no regular expression ({error}).") from error
-    if found is None:
-        raise InputError(
-            f"group: {pattern!r} is no column of a table of labels, and no pattern that matches {path}. "
-            "Give a column's name, or a regular expression such as '^([^_]+)_'."
-        )
-    return "/".join(filter(None, found.groups())) or found[0]

@@ -1,8 +1,7 @@
-"""List image files, and tell a split's role from the name of its folder or table."""
+"""List image files."""
 
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,30 +13,15 @@ from pstl_lightning.errors import InputError, listed
 log = logging.getLogger(__name__)
 
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-ROLES = {
-    "train": "train|training|trainval",
-    "test": "test|testing|holdout|heldout",
-    "val": "val|valid|validation|dev|eval|evaluation",
-}
 
 
 class Listing(NamedTuple):
-    """Image files with labels that index ``classes``, and their groups if a table has them."""
+    """Image files with labels that index ``classes``."""
 
     origin: Path
     paths: list[Path]
     labels: list[int]
     classes: list[str]
-    groups: tuple[str, ...] = ()
-
-
-def role_of(name: str) -> str | None:
-    """Return ``train``, ``test`` or ``val`` for a name such as ``seg_train``, ``TestSet`` or ``val2017``."""
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    patterns = {role: f"({stems})(set|data|images|imgs)?" for role, stems in ROLES.items()}
-    return next(
-        (role for role, it in patterns.items() if any(re.fullmatch(it, word) for word in words)), None
-    )
 
 
 def images_under(folder: Path) -> list[Path]:

@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,9 @@ MISSING = frozenset(
     | {spelling for word in _NOT_KNOWN for spelling in (word, f"[{word}]")}
 )
 MISSING_NUMBER = MISSING | {"none"}
+ROW_NUMBER = re.compile(
+    r"unnamed: \d+|x|\.*\d*|#|n|no\.?|nr\.?|number|index|row.*|order|seq\w*", re.IGNORECASE
+)
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?%?", re.IGNORECASE | re.ASCII)
 
 
@@ -47,6 +49,6 @@ def numbers(cells: Iterable[str]) -> NDArray[np.float64]:
     return np.array([number(cell) for cell in cells], dtype=np.float64)
 
 
-def examples(names: Iterable[str], most: int = 3) -> str:
-    """Quote the first few names, for a message."""
-    return ", ".join(repr(name[:60]) for name in islice(names, most)) or "none"
+def counts_rows(cells: Sequence[str]) -> bool:
+    """Tell whether the cells are 0, 1, 2, ... or 1, 2, 3, ..."""
+    return any(all(cell == str(at) for at, cell in enumerate(cells, first)) for first in (0, 1))

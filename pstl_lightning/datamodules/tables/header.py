@@ -3,13 +3,16 @@
 import csv
 import re
 from collections import Counter
+from dataclasses import dataclass
 from itertools import takewhile, zip_longest
 from statistics import mode
 
-from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, examples, is_number, number, tidy
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, is_number, number, tidy
+from pstl_lightning.errors import InputError, listed
 
 Row = list[str]
+SECTION = re.compile(r"\[.*\]")
+TABLE_SECTION = re.compile(r"\[(data|sample methylation profile)\]", re.IGNORECASE)
 _COLUMNS_SEEN = 200
 _UNIT = re.compile(r"[(\[].*[)\]]|\w{1,4}/\w{1,4}|%|[kmn]?g|[cm]m|mmhg|years?|months?|days?", re.IGNORECASE)
 _CODES = ('{"ImportId"', "CDE_ID:")
@@ -39,53 +42,103 @@ def split_rows(lines: list[str], sep: str) -> tuple[list[Row], list[int]]:
     return [row for row, _ in found], [end for _, end in found]
 
 
+class NoTable(InputError):
+    """The file has no columns to tell apart."""
+
+
 def find_header(rows: list[Row], file: str, remedy: str) -> int:
     """Return the place of the row that names the columns, below any titles and export details."""
     rows = [[tidy(cell) for cell in row[:_COLUMNS_SEEN]] for row in rows]
-    # Illumina's files have sections, and the table is the last.
-    sections = [at for at, row in enumerate(rows) if re.fullmatch(r"\[.*\]", "".join(row))]
-    start = sections[-1] + 1 if sections and "".join(rows[sections[0]]) == "[Header]" else 0
-    filled = {at: sum(map(bool, row)) for at, row in enumerate(rows) if at >= start and any(row)}
-    if max(filled.values(), default=0) < 2:
-        raise InputError(f"{file} holds no table. It needs a header, ids and at least one column of values.")
-    body = [rows[at] for at, count in filled.items() if count > 1]
-    width = mode(map(len, reversed(body)))
-    columns = [[cell for cell in column if cell] for column in zip_longest(*body[len(body) // 2 :])]
-    used = [at for at, column in enumerate(columns) if len(column) > len(body) / 4]
-    numeric = [at for at in used if sum(map(is_number, columns[at])) > len(columns[at]) / 2]
-    shapes = {re.sub(r"\d+", "0", cell) for cell in columns[used[0]]} if used else set()
-
-    def aligned(at: int) -> Row:
-        row = ["", *rows[at]] if len(rows[at]) == width - 1 else rows[at]
-        return row + [""] * (len(columns) - len(row))
-
-    def is_wide(at: int) -> bool:
-        if filled[at] == 1:  # The ids' column may have no name, as R and pandas write it.
-            return len(used) == 2 and bool(aligned(at)[used[1]] if rows[at][0] == "" else names_numbers(at))
-        detail = filled[at] == 2 and [cell.endswith(":") for cell in rows[at] if cell] == [True, False]
-        return not detail and sum(bool(aligned(at)[c]) for c in used[1:]) > 0.75 * len(used[1:]) - 0.01
-
-    def names_numbers(at: int) -> bool:
-        row = aligned(at)
-        words = [row[c] for c in numeric if row[c].casefold() not in MISSING_NUMBER]
-        named = len(words) > len(numeric) / 2 and not any(map(is_number, words))
-        return named and re.sub(r"\d+", "0", row[used[0]]) not in shapes
-
-    first = next(filter(is_wide, filled), min(filled))
-    found = [first, *takewhile(names_numbers, (at for at in filled if at > first and filled[at] > 1))]
-    # What a blank row parts from the table, or is narrower than it, is a title.
-    found = [at for at in found if all(any(row) for row in rows[at : found[-1]])]
-    found = [at for at in found if filled[at] > 1 and len(rows[at]) >= len(rows[found[-1]])] or found
-    at, *others = found
-    others = [other for other in others if other > at + extra_rows(rows[at:]) and is_wide(other)]
-    if others:
+    section = [at for at in _table_section(rows) if any(rows[at])]
+    body = [rows[at] for at in section if _filled(rows[at]) > 1]
+    if not body:
+        raise NoTable(f"{file} holds no table. It needs a header, ids and at least one column of values.")
+    shape = _Shape.of(body)
+    at, *lower = _possible_headers(rows, section, shape)
+    last_of_header = at + extra_rows(rows[at:])
+    if rivals := [other for other in lower if other > last_of_header and shape.is_spanned_by(rows[other])]:
         raise InputError(
-            f"{file}: row {at + 1} ({examples(filter(None, rows[at]))}) or row {others[-1] + 1} "
-            f"({examples(filter(None, rows[others[-1]]))}) could name the columns. Set {remedy}."
+            f"{file}: {_shown(rows, at)} or {_shown(rows, rivals[-1])} could name the columns. Set {remedy}."
         )
     if any(number(cell.replace(",", ".")) % 1 > 0 for cell in rows[at]):
         raise InputError(f"{file}: row {at + 1} has numbers for names. Add a header, or set {remedy}.")
     return at
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What a table's rows of values look like, judged by the lower half of those that were read."""
+
+    width: int
+    """The usual number of cells in a row."""
+    used: list[int]
+    """The columns that are mostly filled. The first has the ids."""
+    numeric: list[int]
+    id_forms: set[str]
+
+    @classmethod
+    def of(cls, body: list[Row]) -> "_Shape":
+        columns = [[cell for cell in column if cell] for column in zip_longest(*body[len(body) // 2 :])]
+        used = [at for at, column in enumerate(columns) if len(column) > len(body) / 4]
+        numeric = [at for at in used if sum(map(is_number, columns[at])) > len(columns[at]) / 2]
+        id_forms = set(map(_form, columns[used[0]])) if used else set()
+        return cls(mode(map(len, reversed(body))), used, numeric, id_forms)
+
+    def is_spanned_by(self, row: Row) -> bool:
+        """Tell whether a row has a cell over most columns, unlike a title or a line such as "Date: ..."."""
+        if _filled(row) == 1:  # The ids' column may have no name, as R and pandas write it.
+            if len(self.used) != 2:
+                return False
+            return self.is_named_by(row) if row[0] else bool(self._cell(row, self.used[1]))
+        if [cell.endswith(":") for cell in row if cell] == [True, False]:
+            return False
+        covered = sum(bool(self._cell(row, column)) for column in self.used[1:])
+        return covered >= 0.75 * len(self.used[1:])
+
+    def is_named_by(self, row: Row) -> bool:
+        """Tell whether a row has words over the columns of numbers, and no id."""
+        cells = [self._cell(row, column) for column in self.numeric]
+        words = [cell for cell in cells if cell.casefold() not in MISSING_NUMBER]
+        if len(words) <= len(self.numeric) / 2 or any(map(is_number, words)):
+            return False
+        return _form(self._cell(row, self.used[0])) not in self.id_forms
+
+    def _cell(self, row: Row, column: int) -> str:
+        at = column - 1 if len(row) == self.width - 1 else column  # R's header is one cell short.
+        return row[at] if 0 <= at < len(row) else ""
+
+
+def _table_section(rows: list[Row]) -> range:
+    """Return the rows that hold the table. Illumina's files have sections, of which one does."""
+    starts = [at for at, row in enumerate(rows) if SECTION.fullmatch("".join(row))]
+    if not starts or "".join(rows[starts[0]]) != "[Header]":
+        return range(len(rows))
+    start = next((at for at in starts if TABLE_SECTION.fullmatch("".join(rows[at]))), starts[-1])
+    return range(start + 1, next((at for at in starts if at > start), len(rows)))
+
+
+def _possible_headers(rows: list[Row], section: list[int], shape: _Shape) -> list[int]:
+    """Return the first row that spans the table, and the rows of names that follow it, without titles."""
+    first = next((at for at in section if shape.is_spanned_by(rows[at])), section[0])
+    below = (at for at in section if at > first and _filled(rows[at]) > 1)
+    found = [first, *takewhile(lambda at: shape.is_named_by(rows[at]), below)]
+    last = found[-1]
+    # What a blank row parts from the table, or is narrower than it, is a title.
+    joined = [at for at in found if all(any(row) for row in rows[at:last])]
+    return [at for at in joined if _filled(rows[at]) > 1 and len(rows[at]) >= len(rows[last])] or joined
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row))
+
+
+def _form(cell: str) -> str:
+    """Return what ``P01`` and ``P17`` share."""
+    return re.sub(r"\d+", "0", cell)
+
+
+def _shown(rows: list[Row], at: int) -> str:
+    return f"row {at + 1} ({listed(filter(None, rows[at]), 3, quoted=True)})"
 
 
 def extra_rows(rows: list[Row]) -> int:

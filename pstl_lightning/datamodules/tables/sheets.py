@@ -16,15 +16,25 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pstl_lightning.datamodules.tables.cells import examples, tidy
-from pstl_lightning.datamodules.tables.header import Row, extra_rows, find_header, find_separator, split_rows
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.tables.cells import tidy
+from pstl_lightning.datamodules.tables.header import (
+    SECTION,
+    TABLE_SECTION,
+    Row,
+    extra_rows,
+    find_header,
+    find_separator,
+    split_rows,
+)
+from pstl_lightning.errors import InputError, cause_of, listed
 from pstl_lightning.files import open_text
 
 log = logging.getLogger(__name__)
 
 MAX_CELLS = 5_000_000
-_BLOCK_CHARACTERS, _HEAD_ROWS = 1 << 22, 200
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+_BLOCK_CHARACTERS = 1 << 22
+_HEAD_ROWS = 200
 _UNREAD = {".xls", ".ods", ".rds", ".rda", ".rdata", ".sav", ".dta", ".idat", ".pkl", ".zip"}
 
 
@@ -66,8 +76,8 @@ class Sheet:
         parts, size = [], 0
         for part in self.body:
             parts.append(part)
-            if (size := size + len(part) * len(self.header)) > MAX_CELLS:
-                raise InputError(f"{self.file} has over {MAX_CELLS:,} cells. Keep the columns that you need.")
+            size += len(part) * len(self.header)
+            require_few_cells(size, self.file)
         rows = self._parse([*chain(*parts)]) if self.sep else chain(*(part.to_pylist() for part in parts))
         rows = [row for row in ([cell.strip() for cell in row] for row in rows) if any(row)]
         if not rows:
@@ -97,7 +107,9 @@ class Sheet:
             frame = pd.read_csv(io.StringIO("".join(lines)), sep=self.sep, engine="python", **options)
         except (pd.errors.ParserError, csv.Error) as error:
             odd = (line.strip() for line in lines if line.count('"') % 2 or re.search(r'" \w', line))
-            raise InputError(f"{stray}, as in {examples(odd, 1)}. Remove it, or save as .xlsx.") from error
+            raise InputError(
+                f"{stray}, as in {listed(odd, 1, quoted=True)}. Remove it, or save as .xlsx."
+            ) from error
         found = [[cell for cell in row if isinstance(cell, str)] for row in frame.to_numpy()]
         named = max(at for at, name in enumerate(self.header) if name) + 1
         widths = {width, named, np.bincount([0, *map(len, found)]).argmax()}
@@ -120,6 +132,11 @@ class Sheet:
         return rows
 
 
+def require_few_cells(count: int, file: str) -> None:
+    if count > MAX_CELLS:
+        raise InputError(f"{file} has over {MAX_CELLS:,} cells. Keep the columns that you need.")
+
+
 def read_table(path: Path, file: str, layout: Layout | None = None) -> pd.DataFrame:
     """Return a table's cells as text, under its header. ``file`` names it in messages.
 
@@ -136,7 +153,7 @@ def open_sheet(path: Path, file: str, layout: Layout) -> Iterator[Sheet]:
     if suffix in _UNREAD:
         raise InputError(f"{file}: {suffix} files are not read. Save the table as CSV, .xlsx or Parquet.")
     try:
-        if suffix in {".xlsx", ".xlsm"}:
+        if suffix in WORKBOOK_SUFFIXES:
             yield _excel(path, file, layout)
         elif suffix in {".parquet", ".pq"}:
             yield _parquet(path, file)
@@ -146,7 +163,7 @@ def open_sheet(path: Path, file: str, layout: Layout) -> Iterator[Sheet]:
     except MemoryError:
         raise
     except (OSError, csv.Error, pa.ArrowException) as error:
-        raise InputError(f"{file} cannot be read ({error}). Save or download it again.") from error
+        raise InputError(f"{file} cannot be read ({cause_of(error)}). Save or download it again.") from error
 
 
 def _text(text: TextIO, file: str, layout: Layout) -> Sheet:
@@ -156,17 +173,33 @@ def _text(text: TextIO, file: str, layout: Layout) -> Sheet:
         lines, preamble = [], "".join([*lines, *above])
     lines = [line for line in lines + text.readlines(_BLOCK_CHARACTERS) if line]
     lines += filter(None, (text.readline() for _ in range(8 - len(lines))))
+    has_sections = bool(lines) and lines[0].lstrip('"').startswith("[Header]")
+    if has_sections and layout.header is None:
+        # Control probes may come first, and fill the rows in which the header is sought.
+        start = next((at for at, line in enumerate(lines) if TABLE_SECTION.match(line.lstrip('"'))), 0)
+        lines = [lines[0], *lines[start:]] if start > _HEAD_ROWS / 2 else lines
     first = [line for line in lines[: _HEAD_ROWS + (layout.header or 0)] if not preamble or line[0] != "!"]
     sep = (layout.sep or "").replace("\\t", "\t") or find_separator(first, file, layout.remedy("sep", "';'"))
     rows, ends = split_rows(first, sep)
     header, start = _header(rows, file, layout)
-    head = [row for row in rows[start:] if len(row) - row.count("") > 1]
+    below = takewhile(lambda row: not (has_sections and SECTION.fullmatch("".join(row))), rows[start:])
+    head = [row for row in below if len(row) - row.count("") > 1]
     # R leaves out the name of the first column.
     if head and all(len(row) == len(header) + 1 for row in head[:5]) and any(row[-1].strip() for row in head):
         header = ["", *header]
     head = [(row + [""] * len(header))[: len(header)] for row in head]
     body = chain([lines[ends[start - 1] :]], iter(lambda: text.readlines(_BLOCK_CHARACTERS), []))
-    return Sheet(file, header, head, body, sep, preamble)
+    return Sheet(file, header, head, _one_section(body, sep) if has_sections else body, sep, preamble)
+
+
+def _one_section(blocks: Iterator[list[str]], sep: str) -> Iterator[list[str]]:
+    """Stop where the next section begins, such as the control probes of a GenomeStudio report."""
+    for lines in blocks:
+        own = list(takewhile(lambda line: not SECTION.fullmatch(line.strip(f'{sep} "\n')), lines))
+        if own:
+            yield own
+        if len(own) < len(lines):
+            return
 
 
 def _header(rows: list[Row], file: str, layout: Layout) -> tuple[Row, int]:
@@ -191,7 +224,7 @@ def _excel(path: Path, file: str, layout: Layout) -> Sheet:
     except MemoryError:
         raise
     except Exception as error:  # A damaged workbook fails in zipfile, zlib, an XML parser or openpyxl.
-        raise InputError(f"{file} cannot be read ({error}). Save or download it again.") from error
+        raise InputError(f"{file} cannot be read ({cause_of(error)}). Save or download it again.") from error
     if layout.sheet is None:
         tables = [name for name, sheet in book.items() if sheet.shape[1] > 1]
         names = [name for name in tables if len(book[name]) > 5] or tables or list(book)[:1]
@@ -199,7 +232,9 @@ def _excel(path: Path, file: str, layout: Layout) -> Sheet:
         names = [name for name in book if name.strip().casefold() == layout.sheet.strip().casefold()]
     if len(names) != 1:
         remedy = layout.remedy("sheet", "its name")
-        raise InputError(f"{file} has the sheets {examples(book, 20)}. To choose one, set {remedy}.")
+        raise InputError(
+            f"{file} has the sheets {listed(book, 20, quoted=True)}. To choose one, set {remedy}."
+        )
     if len(book) > 1:
         log.warning("%s: reading the sheet %r.", file, names[0])
     rows = [["" if pd.isna(cell) else str(cell) for cell in row] for row in book[names[0]].to_numpy()]

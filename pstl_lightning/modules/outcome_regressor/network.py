@@ -13,7 +13,7 @@ from pstl_lightning.contracts import TransferModule
 from pstl_lightning.datamodules.health.datamodule import HealthDataModule
 from pstl_lightning.datamodules.health.matching import bridge
 from pstl_lightning.datamodules.health.preparation import PRIVATE, Preparation, pseudonyms
-from pstl_lightning.datamodules.health.subject_ids import match
+from pstl_lightning.datamodules.tables.names import match
 from pstl_lightning.errors import InputError
 from pstl_lightning.networks.outcome_networks import OutcomeLSTM, OutcomeMLP
 from pstl_lightning.networks.taps import add_taps, without_idle_taps

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 from pstl_lightning.datamodules.health.cohort import Reading, read_cohort, read_new_subjects
-from pstl_lightning.datamodules.health.subject_ids import TCGA_PATTERN, IdRules, match
+from pstl_lightning.datamodules.health.subject_ids import TCGA_PATTERN, IdRules
 from pstl_lightning.datamodules.tables import sheets
+from pstl_lightning.datamodules.tables.names import match
 from pstl_lightning.errors import InputError
 from tests.health_samples import Study, betas_of, inputs_of, read
 

@@ -123,3 +123,62 @@ def test_a_qualtrics_export_gives_its_respondents_and_questions(study, with_code
     pd.DataFrame(rows, columns=names).to_csv(study.folder / "export.csv", index=False)
     assert inputs_of(read(study, "export.csv")) == ["Q1"]
     assert read_new_subjects(study.folder / "export.csv", Reading(), ["Q1"]).ids == list(study.betas.index)
+
+
+@pytest.mark.parametrize("controls_first", [False, True])
+@pytest.mark.parametrize("probes", [5, 300])
+def test_a_genomestudio_reports_control_probes_are_passed_over(study, probes, controls_first):
+    betas = study.betas.T.add_suffix(".AVG_Beta").to_csv(sep="\t", index_label="TargetID")
+    signals = pd.DataFrame(120, ["NEGATIVE"] * probes, [f"{name}.Signal_Red" for name in study.betas.index])
+    sections = [
+        f"[Sample Methylation Profile]\n{betas}",
+        "[Control Probe Profile]\n" + signals.assign(ProbeID=7).to_csv(sep="\t", index_label="TargetID"),
+    ]
+    text = "".join(reversed(sections) if controls_first else sections)
+    (study.folder / "report.txt").write_text(f"[Header]\nGSGX Version\t1.9.0\n{text}")
+    np.testing.assert_allclose(betas_of(read(study, "report.txt")), study.betas, atol=1e-6)
+
+
+@pytest.mark.parametrize("level", [0, 8])
+def test_a_series_of_gene_expression_is_refused(study, level):
+    values = np.random.default_rng(0).normal(level, 1, study.betas.shape).round(3)
+    study.betas = pd.DataFrame(values, study.betas.index, [f"{1000 + at}_at" for at in range(30)])
+    with pytest.raises(InputError, match=r"geo\.txt.*gene expression.*'1000_at'"):
+        read(study, series_matrix(study))
+
+
+def test_a_series_of_betas_needs_no_cpg_names_unless_its_samples_are_rna(study):
+    study.betas.columns = [f"GENE{at}_E63_R" for at in range(30)]
+    path = study.folder / series_matrix(study)
+    np.testing.assert_allclose(betas_of(read(study, path.name)), study.betas, atol=1e-6)
+    path.write_text(path.read_text().replace("!Sample_title", '!Sample_type\t"RNA"\n!Sample_title'))
+    with pytest.raises(InputError, match="gene expression"):
+        read(study, path.name)
+
+
+STARTS = np.tile(1 + 1000 * np.arange(15), 2)
+CHROMOSOMES = np.repeat(["1", "X"], 15)
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        {"chr": np.char.add("chr", CHROMOSOMES), "start": STARTS, "end": STARTS + 999},
+        {"Chromosome": CHROMOSOMES, "Position": STARTS * 1.0},
+        {"seqnames": np.char.add("chr", CHROMOSOMES), "start": STARTS, "width": 1, "strand": "+"},
+        {"V1": np.char.add("chr", CHROMOSOMES), "V2": STARTS},
+    ],
+    ids=lambda places: " ".join(places),
+)
+def test_sites_named_by_chromosome_and_position_stay_apart(study, places):
+    table = pd.concat([pd.DataFrame(places), study.betas.T.reset_index(drop=True)], axis=1)
+    table.to_csv(study.folder / "sites.tsv", sep="\t", index=False)
+    found = betas_of(read(study, "sites.tsv"))
+    assert list(found) == [f"chr{name}:{start}" for name, start in zip(CHROMOSOMES, STARTS, strict=True)]
+    np.testing.assert_allclose(found, study.betas, atol=1e-6)
+
+
+def test_only_the_probes_of_one_cpg_are_averaged(study):
+    study.betas.columns = ["scaffold_a", "scaffold_b"] * 15
+    with pytest.raises(InputError, match="15 sites called 'scaffold_a'"):
+        read(study.save(), kind="methylation")

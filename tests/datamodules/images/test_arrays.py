@@ -122,3 +122,21 @@ def test_unlabelled_arrays_can_be_predicted_alone(tmp_path):
     data = ArrayDataModule(predict=tmp_path / "new.npz")
     data.setup("predict")
     assert list(next(iter(data.predict_dataloader()))[1]) == ["new.npz[0]", "new.npz[1]"]
+
+
+def test_names_that_are_not_utf_8_are_refused(tmp_path):
+    images, labels = stripes((5, 5))
+    np.savez(tmp_path / "tea.npz", images=images, labels=np.char.encode(["thé", "thè"], "cp1252")[labels])
+    with pytest.raises(InputError, match=r"tea\.npz.*not UTF-8"):
+        ArrayDataModule(tmp_path / "tea.npz").read()
+    np.savez(tmp_path / "tea.npz", images=images, labels=np.char.encode(["thé", "thè"], "utf-8")[labels])
+    assert ArrayDataModule(tmp_path / "tea.npz").classes == ["thè", "thé"]
+
+
+def test_a_patient_is_the_same_as_a_float_and_under_a_key_in_another_case(tmp_path):
+    images, labels = stripes((20, 20))
+    patients = np.arange(40) % 10
+    np.savez(tmp_path / "train.npz", images=images[1:], labels=labels[1:], Patient=patients[1:] * 1.0)
+    np.savez(tmp_path / "test.npz", images=images[:1], labels=labels[:1], patient=patients[:1])
+    split = ArrayDataModule(tmp_path / "train.npz", tmp_path / "test.npz", group="patient").indices
+    assert set(patients[1:][[*split.train, *split.val]]) == set(range(1, 10))

@@ -13,7 +13,8 @@ import yaml
 
 from pstl_lightning import cli
 from pstl_lightning.datamodules.health.datamodule import HealthDataModule
-from pstl_lightning.datamodules.health.subject_ids import digest, loose
+from pstl_lightning.datamodules.health.subject_ids import digest
+from pstl_lightning.datamodules.tables.names import loose
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules.outcome_regressor.module import OutcomeRegressor
 from tests.health_samples import Study
