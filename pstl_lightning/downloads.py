@@ -1,19 +1,32 @@
 """Fetch public data into the user's cache, whole or not at all."""
 
-import http.client
 import logging
+import math
 import os
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
-from pstl_lightning.errors import InputError
+import requests
+import tenacity
+
+from pstl_lightning.errors import InputError, cause_of
 from pstl_lightning.files import atomic_write, cache_root
 from pstl_lightning.messages import tracked
 
 log = logging.getLogger(__name__)
 
-_CHUNK, _TIMEOUT = 2**20, 60
+ATTEMPTS = 5
+BACKOFF = tenacity.wait_exponential(multiplier=0.5)
+"""The waits between attempts: half a second, and then twice as long each time."""
+_CHUNK_BYTES = 2**20
+_TIMEOUT_SECONDS = 60
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_LATER = "Check the connection, or try again later. "
+_BROKEN_OFF = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
+
+
+class _UnexpectedFile(requests.RequestException):
+    """A server that gives no length can be cut off unnoticed, so this is worth another attempt too."""
 
 
 def cache_folder() -> Path:
@@ -27,25 +40,57 @@ def site(variable: str, default: str) -> str:
 
 
 def download(url: str, path: Path, remedy: str, is_right: Callable[[Path], bool]) -> Path:
-    """Return ``path``, fetching it first if need be. A file that is cut off or not right is not kept."""
-    if path.exists():
-        return path
-    log.info("Downloading %s to %s.", url, path.parent)
-    with atomic_write(path) as partial:
-        with partial.open("wb") as file:
-            fault = _fetch(url, file.write)
-        if fault or not is_right(partial):
-            raise InputError(f"Cannot download {url}: {fault or 'it is not the expected file'}. {remedy}")
+    """Return ``path``, fetching it first if it is missing."""
+    if not path.exists():
+        fetch([url], path, remedy, is_right)
     return path
 
 
-def _fetch(url: str, write: Callable[[bytes], object]) -> str | None:
-    """Return what went wrong, if anything."""
-    try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
-            chunks = response.length and -(-response.length // _CHUNK)
-            for chunk in tracked(iter(lambda: response.read(_CHUNK), b""), "Downloading, in MiB", chunks):
-                write(chunk)
-            return "the connection was cut off" if response.length else None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        return str(error)
+def fetch(mirrors: list[str], path: Path, remedy: str, is_right: Callable[[Path], bool]) -> None:
+    """Write ``path`` from the first of these addresses that serves it whole and right.
+
+    Each is tried again, after ever longer waits, for as long as its fault may pass.
+    """
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=BACKOFF,
+        before_sleep=lambda _: log.info("The download of %s failed. Trying again.", path.name),
+        reraise=True,
+    )
+    faults = []
+    with atomic_write(path) as partial:
+        for url in mirrors:
+            log.info("Downloading %s to %s.", url, path.parent)
+            try:
+                return retrying(_attempt, url, partial, is_right)
+            except requests.RequestException as error:
+                faults.append(f"{url}: {_fault(error)}")
+                advice = _LATER if _may_pass(error) and not isinstance(error, _UnexpectedFile) else ""
+        raise InputError(f"Cannot download {'; nor '.join(faults)}. {advice}{remedy}")
+
+
+def _attempt(url: str, path: Path, is_right: Callable[[Path], bool]) -> None:
+    as_stored = {"Accept-Encoding": "identity"}
+    with requests.get(url, headers=as_stored, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+        response.raise_for_status()
+        length = response.headers.get("Content-Length", "")
+        chunks = math.ceil(int(length) / _CHUNK_BYTES) if length.isdecimal() else None
+        with path.open("wb") as file:
+            file.writelines(tracked(response.iter_content(_CHUNK_BYTES), "Downloading, in MiB", chunks))
+    if not is_right(path):
+        raise _UnexpectedFile("it is not the expected file")
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return error.response.status_code in _PASSING_STATUSES
+    return isinstance(error, (*_BROKEN_OFF, _UnexpectedFile))
+
+
+def _fault(error: requests.RequestException) -> str:
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return f"the server answered {error.response.status_code} {error.response.reason}"
+    if isinstance(error, requests.exceptions.ChunkedEncodingError):
+        return "the connection was cut off"
+    return cause_of(error)

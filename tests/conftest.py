@@ -3,6 +3,7 @@ import signal
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from threading import Thread
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,26 +53,36 @@ def on_cpu(monkeypatch):
 def mirror(tmp_path, monkeypatch):
     """A server that stands in for every site, with an empty cache and data root.
 
-    It serves `files` by path, sends only half of those in `cut`, and lists what it was `asked`.
+    It serves `files` by path, sends only half of those in `cut`, and lists what it was `asked`. The next
+    requests meet its `faults`: a status, "cut", "unmeasured" (cut, with no length) or "dropped".
+    The waits between attempts are noted in `waits`, and skipped.
     """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.asked.append(self.path)
-            if (content := server.files.get(self.path)) is None:
-                return self.send_error(404)
+            fault = server.faults.pop(0) if server.faults else None
+            content = server.files.get(self.path)
+            if fault == "dropped":
+                return
+            if content is None or isinstance(fault, int):
+                return self.send_error(fault or 404)
             self.send_response(200)
-            self.send_header("Content-Length", str(len(content)))
+            if fault != "unmeasured":
+                self.send_header("Content-Length", str(len(content)))
             self.end_headers()
-            self.wfile.write(content[: len(content) // 2] if self.path in server.cut else content)
+            self.wfile.write(content[: len(content) // 2] if fault or self.path in server.cut else content)
 
         def log_message(self, *_):
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.cut, server.asked = {}, set(), []
+        server.faults, server.waits = [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=server.waits.append))
         for name in ("PSTL_GITHUB_MIRROR", "PSTL_GEO_MIRROR"):
-            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+            monkeypatch.setenv(name, server.url)
         for name in ("XDG_CACHE_HOME", "PSTL_DATA"):
             monkeypatch.setenv(name, str(tmp_path / name))
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -36,7 +36,7 @@ def _series_matrix(accession: re.Match[str]) -> Path:
     number, file = accession[1], f"{accession[0]}_series_matrix.txt.gz"
     host = site("PSTL_GEO_MIRROR", "https://ftp.ncbi.nlm.nih.gov")
     url = f"{host}/geo/series/GSE{number[:-3]}nnn/GSE{number}/matrix/{file}"
-    remedy = f"Check the accession. For a series on several arrays name one, as in GSE{number}-GPL13534."
+    remedy = f"The accession must be a public one. Of several arrays name one, as in GSE{number}-GPL13534."
     return download(url, cache_folder() / "geo" / file, remedy, _is_series_matrix)
 
 

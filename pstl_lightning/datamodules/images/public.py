@@ -1,16 +1,19 @@
-"""MNIST, USPS, CIFAR-10 and STL-10: read from the data root, or downloaded through torchvision."""
+"""MNIST, USPS, CIFAR-10 and STL-10: read from the data root, or downloaded for torchvision to unpack."""
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torchvision import datasets
+from torchvision.datasets.utils import check_integrity
 
 from pstl_lightning.datamodules.images.arrays import read_npz_pair
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
+from pstl_lightning.downloads import fetch
 from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.files import cache_root, data_root
 
@@ -19,8 +22,16 @@ log = logging.getLogger(__name__)
 DIGITS = tuple("0123456789")
 
 
+class Archive(NamedTuple):
+    """A published file: where torchvision looks for it under the root, its addresses and its checksum."""
+
+    name: str
+    mirrors: list[str]
+    md5: str
+
+
 class PublicDataModule(ImageDataModule):
-    """A data set that torchvision can download.
+    """A data set that torchvision can read.
 
     Args:
         data_dir: Folder that holds the data set, or will. Default: ``images`` under ``PSTL_DATA``. If it is
@@ -37,6 +48,11 @@ class PublicDataModule(ImageDataModule):
         self.data_dir = data_root() / "images" if data_dir is None else Path(data_dir).expanduser()
 
     @classmethod
+    def archives(cls) -> list[Archive]:
+        """Return what to download. torchvision would fetch it itself, but give up at the first fault."""
+        return [Archive(cls.dataset.filename, [cls.dataset.url], cls.dataset.tgz_md5)]
+
+    @classmethod
     def load(cls, root: Path, train: bool, download: bool) -> tuple[Any, Any, tuple[str, ...]]:
         """Return torchvision's images, channels last or absent, their labels and the class names."""
         data = cls.dataset(root, train, download=download)
@@ -47,14 +63,24 @@ class PublicDataModule(ImageDataModule):
         root = self._root()
         if self._holds(root):
             return
+        for archive in self.archives():
+            is_right = partial(check_integrity, md5=archive.md5)
+            if not is_right(root / archive.name):
+                remedy = "If you have a copy, point PSTL_DATA or data_dir at it."
+                try:
+                    fetch(archive.mirrors, root / archive.name, remedy, is_right)
+                except InputError as error:
+                    missing = f"{self.title} is not in {self.data_dir}"
+                    raise InputError(f"{missing}, and its download failed. {error}") from error
         try:
-            for train in (True, False):
-                self.load(root, train, download=True)
-        except Exception as error:  # torchvision passes on whatever urllib, tarfile or its checks raise.
-            reason = cause_of(error)
+            with enough_memory(self.title):
+                self.load(root, train=False, download=True)  # It finds the archives, and unpacks them all.
+        except InputError:
+            raise
+        except Exception as error:  # torchvision passes on whatever tarfile or its checks raise.
             raise InputError(
-                f"{self.title} is not in {self.data_dir} and its download failed ({reason}). Check the "
-                "connection, or point PSTL_DATA or data_dir at a copy."
+                f"Cannot unpack {self.title} in {root} ({cause_of(error)}). Free some space, or give "
+                "another data_dir."
             ) from error
 
     def read(self) -> tuple[ImageSet, ImageSet | None]:
@@ -115,6 +141,13 @@ class MNISTDataModule(PublicDataModule):
         for kind in ("images-idx3", "labels-idx1")
     )
 
+    @classmethod
+    def archives(cls) -> list[Archive]:
+        return [
+            Archive(f"MNIST/raw/{name}", [f"{mirror}{name}" for mirror in cls.dataset.mirrors], md5)
+            for name, md5 in cls.dataset.resources
+        ]
+
 
 class USPSDataModule(PublicDataModule):
     """USPS (Hull, 1994): digits of 16x16 scanned from envelopes.
@@ -127,6 +160,10 @@ class USPSDataModule(PublicDataModule):
     title, dataset = "USPS", datasets.USPS
     may_hold_copies = False
     files = ("usps.bz2", "usps.t.bz2")
+
+    @classmethod
+    def archives(cls) -> list[Archive]:
+        return [Archive(name, [url], md5) for url, name, md5 in cls.dataset.split_list.values()]
 
 
 class CIFAR10DataModule(PublicDataModule):

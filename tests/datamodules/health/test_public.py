@@ -46,6 +46,12 @@ def test_a_bad_download_is_refused_and_not_kept(mirror, series, fault):
     assert len(HealthDataModule("GSE41169", "GSE41169").cohort.subjects) == 12
 
 
+def test_a_series_comes_through_a_503_and_a_cut_connection(mirror, series):
+    mirror.files[URL] = series
+    mirror.faults = [503, "cut"]
+    assert len(HealthDataModule("GSE41169", "GSE41169").cohort.subjects) == 12
+
+
 def test_a_shipped_configs_missing_file_says_where_its_data_is(mirror):
     with pytest.raises(InputError, match=r"health/tcga_brca/survey\.csv .*portal\.gdc\.cancer\.gov"):
         HealthDataModule("health/tcga_brca/survey.csv").setup("fit")
