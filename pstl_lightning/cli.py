@@ -59,11 +59,14 @@ def _root_parser(command: str, own: ArgumentParser) -> ArgumentParser:
 
 def _transfer(command: str, args: list[str]) -> None:
     from pstl_lightning.transfer import console, experiment, inference
+    from pstl_lightning.transfer.config.files import blaming_no_config
     from pstl_lightning.transfer.config.parser import parse_config
 
     action = experiment.run if command in ("fit", "compare") else vars(inference)[command]
     with console.console():
-        action(parse_config(partial(_root_parser, command), command, COMMANDS[command], args))
+        config = parse_config(partial(_root_parser, command), command, COMMANDS[command], args)
+        with blaming_no_config(config.implied, command):
+            action(config)
 
 
 def _score(args: list[str]) -> None:

@@ -1,5 +1,6 @@
 """``compare`` as one Python call."""
 
+import inspect
 import json
 import os
 import signal
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from pytorch_lightning import Trainer
 
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
+from pstl_lightning.errors import InputError
 from pstl_lightning.search import Strategy
 from pstl_lightning.search.randomness import borrowed_streams
 from pstl_lightning.transfer import experiment
@@ -29,7 +32,7 @@ def compare(
     output: str | Path | None = None,
     resume: bool = False,
     seed: int = 0,
-    jobs: int = 1,
+    jobs: int | None = 1,
     metric: str | None = None,
     mode: Literal["max", "min"] | None = None,
     monitor: str | None = None,
@@ -58,12 +61,12 @@ def compare(
         output: The run folder. Default: a new one under ``runs/``.
         resume: Continue the run in ``output``, or add seeds to it.
         seed: The first seed.
-        jobs: How many methods to run at once, on a core each.
+        jobs: How many methods to run at once, on a core each. None is 1.
         metric: The value, logged by ``test_step``, to compare by. Default: an accuracy, or else a loss.
-        mode: Whether that should be high or low. Default: by its name.
+        mode: Whether that should be high or low. Default: its ``higher_is_better``, or its name.
         monitor: The value, logged in validation, that picks the epoch and the learning rate. Default: a
             loss, or else an accuracy.
-        monitor_mode: Whether that should be high or low. Default: by its name.
+        monitor_mode: Whether that should be high or low. Default: its ``higher_is_better``, or its name.
         patience: Stop training after this many validations without a gain. Default: 20.
         rate_factors: The multiples of the module's learning rates to try. Default: powers of 4.
         trainer: Arguments for every Trainer, such as ``{"max_epochs": 10}``.
@@ -77,6 +80,11 @@ def compare(
     Raises:
         InputError: If an argument is wrong, or the weights are not finite.
     """
+    known = inspect.signature(ParameterSearch).parameters
+    for name in sorted(search_options.keys() - known.keys()):
+        in_trainer = name in inspect.signature(Trainer).parameters
+        remedy = f"Give trainer={{{name!r}: ...}}." if in_trainer else "See help(compare)."
+        raise InputError(f"compare takes no {name}. {remedy}")
     with blame("compare"):
         strategy = ParameterSearch(strategy, **search_options).strategy
     is_file = isinstance(source, str | os.PathLike)

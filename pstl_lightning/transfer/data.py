@@ -21,12 +21,24 @@ log = logging.getLogger(__name__)
 Pair = tuple[LightningDataModule | None, LightningDataModule]
 
 
-def load_data(config: Config, seed: int, trainer: Trainer, stages: Sequence[str], with_source: bool) -> Pair:
-    """Return the source, if it is to be trained on, and the target, set up for Lightning's ``stages``."""
+def load_data(
+    config: Config,
+    seed: int,
+    trainer: Trainer,
+    stages: Sequence[str],
+    with_source: bool,
+    on_built: Callable[[str, Any], None] | None = None,
+) -> Pair:
+    """Return the source, if it is to be trained on, and the target, set up for Lightning's ``stages``.
+
+    ``on_built`` gets each section's name and DataModule, before that is paired or set up.
+    """
 
     def build(section: str) -> Any:
         seed_everything(seed, workers=True, verbose=False)
         data = config.build(section)
+        if on_built:
+            on_built(section, data)
         data.trainer = trainer
         return data
 

@@ -10,19 +10,24 @@ from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 from pstl_lightning.contracts import data_hooks, module_hooks, overridden
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 from pstl_lightning.packages import defines
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.seeding import run_seed
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer
+from pstl_lightning.transfer.directions import (
+    MODES,
+    direction_by_name,
+    holds_metrics,
+    stated_directions,
+    words_of,
+)
 from pstl_lightning.transfer.failures import first_meeting, lightning_refusals
 from pstl_lightning.transfer.trainers import lone_trainer
 
-_DIRECTIONS = {
-    "max": r"acc|f1|auc|auroc|r2|iou|precision|recall|reward",
-    "min": r"err|mae|mse|cost|loss|nll|perplexity",
-}
+Logged = dict[str, str | None]
+"""Each logged name, with ``max`` or ``min`` where its direction is known."""
 
 
 @dataclass(frozen=True)
@@ -34,27 +39,50 @@ class Headline:
     logged: str
 
     @classmethod
-    def of(cls, config: Config, module: LightningModule, data: LightningDataModule) -> "Headline":
-        """Take the config's choice or the module's. For a plain module, see what one test batch logs."""
+    def of(
+        cls, config: Config, module: LightningModule, data: LightningDataModule, begun: str | None = None
+    ) -> "Headline":
+        """Take the config's choice, the metric that a resumed run has ``begun`` with, or the module's.
+
+        For a plain module, see what one test batch logs.
+        """
         if not defines(module, "test_step") or not defines(data, "test_dataloader"):
             raise InputError("Methods are scored on test data. Define test_step and test_dataloader.")
         hooks, mode = module_hooks(module), config.options.mode
-        asked = config.options.metric or hooks.metric
-        if hooks.mode and asked and asked == hooks.metric:
-            return cls(asked, mode or hooks.mode, f"test_{asked}")
+        asked = config.options.metric or begun or hooks.metric
+        if hooks.mode in MODES and asked == hooks.metric and asked:
+            return cls(asked, mode or str(hooks.mode), f"test_{asked}")
+        if hooks.mode in MODES and _is_of(hooks.metric, config.options.metric):
+            mode = mode or hooks.mode
 
-        names = {re.sub(r"^test[_/]", "", name): name for name in try_batch("test", config, module, data)}
-        candidates = [name for name in names if asked in (None, name, names[name])]
-        for direction in _DIRECTIONS:
-            for name in sorted(candidates, key=lambda name: "loss" in name):
-                if _direction(name) == direction:
-                    return cls(name, mode or direction, names[name])
-        if len(candidates) == 1 and mode:
-            return cls(candidates[0], mode, names[candidates[0]])
-        raise InputError(
-            f"{type(module).__name__}.test_step logs {', '.join(names.values()) or 'nothing'}. "
-            "Name a value that it logs with --metric, and give --mode max or min."
-        )
+        logged = try_batch("test", config, module, data)
+        fitting = {name: logged[name] for name in logged if asked in (None, name, _metric_of(name))}
+        name = _plainest_score(fitting, mode)
+        if name is None:
+            remedy = "Name one with --metric" + ("" if asked or mode else ", and give --mode max or min")
+            raise InputError(f"{type(module).__name__}.test_step logs {listed(logged)}. {remedy}.")
+        mode = mode or logged[name]
+        if mode is None:
+            raise InputError(f"Should {name} be high or low? Its name does not say. Give --mode max or min.")
+        return cls(_metric_of(name), mode, name)
+
+
+def _is_of(own: str | None, asked: str | None) -> bool:
+    """Tell whether the module's mode speaks of the metric that is used."""
+    return asked is None or (own is not None and _metric_of(asked) == _metric_of(own))
+
+
+def _metric_of(logged: str) -> str:
+    return re.sub(r"^test[_/]", "", logged)
+
+
+def _plainest_score(logged: Logged, mode: str | None) -> str | None:
+    """Prefer a score to an error, and an error to a loss. A given ``mode`` rules out what goes against it."""
+    known = [name for name in logged if logged[name] and mode in (None, logged[name])]
+    if known:
+        return min(known, key=lambda name: (logged[name] != "max", "loss" in words_of(name)))
+    unknown = [name for name in logged if not logged[name]] or list(logged)
+    return unknown[0] if len(unknown) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -67,28 +95,36 @@ class Monitor:
     @classmethod
     def of(cls, config: Config, module: LightningModule, data: LightningDataModule) -> "Monitor":
         """Take the config's choice or the module's. Otherwise see what one validation batch logs."""
-        hooks, asked, mode = module_hooks(module), config.options.monitor, config.options.monitor_mode
-        if hooks.monitor and asked in (None, hooks.monitor):
-            return cls(hooks.monitor, mode or hooks.monitor_mode or _direction(hooks.monitor) or "min")
-        logged = try_batch("validate", config, module, data) if can_validate(module, data) else []
-        if asked and asked not in logged:
+        hooks, name, mode = module_hooks(module), config.options.monitor, config.options.monitor_mode
+        is_modules = hooks.monitor and name in (None, hooks.monitor)
+        if hooks.monitor_mode in MODES and name in (None, hooks.monitor):
+            mode = mode or hooks.monitor_mode
+        name = name or hooks.monitor
+        is_settled = is_modules and (mode or not holds_metrics(module))
+        tries = can_validate(module, data) and not is_settled
+        logged = try_batch("validate", config, module, data) if tries else {}
+        if name and not is_modules and name not in logged:
             raise InputError(
-                f"monitor: {type(module).__name__} logs no {asked} in validation, but "
-                f"{', '.join(logged) or 'nothing'}. Name a value that it logs."
+                f"monitor: {type(module).__name__} logs no {name} in validation, but {listed(logged)}. "
+                "Name a value that it logs."
             )
-        # The plainest name is the total, as val/loss is beside val/loss_boxes.
-        known = sorted(filter(_direction, logged), key=lambda n: (n != cls.name, "loss" not in n, len(n)))
-        name = asked or next(iter(known), cls.name)
-        mode = mode or _direction(name)
+        name = name or cls._plainest_loss(logged, mode)
+        mode = mode or logged.get(name) or direction_by_name(name)
         if mode is None:
             raise InputError(f"monitor: should {name} be high or low? Give monitor_mode, as max or min.")
         return cls(name, mode)
 
-
-def _direction(name: str) -> str | None:
-    found = [mode for mode, pattern in _DIRECTIONS.items() if re.search(pattern, name, re.IGNORECASE)]
-    # An f1_loss and an accuracy_error should be low.
-    return found[-1] if found else None
+    @classmethod
+    def _plainest_loss(cls, logged: Logged, mode: str | None) -> str:
+        """The shortest name is the total, as val/loss is beside val/loss_boxes."""
+        known = [name for name in logged if logged[name] and mode in (None, logged[name])]
+        if known or not (mode and logged):
+            return min(
+                known, key=lambda n: (n != cls.name, "loss" not in words_of(n), len(n)), default=cls.name
+            )
+        if name := _plainest_score(logged, mode):
+            return name
+        raise InputError(f"monitor_mode is {mode}, but of which of {listed(logged)}? Name it with monitor.")
 
 
 def check_kinds(module: LightningModule, data: LightningDataModule) -> None:
@@ -101,11 +137,14 @@ def check_kinds(module: LightningModule, data: LightningDataModule) -> None:
         )
 
 
-def try_batch(loop: str, config: Config, module: LightningModule, data: LightningDataModule) -> list[str]:
-    """Return the names that one batch logs in the ``loop``, which is ``test`` or ``validate``."""
+def try_batch(loop: str, config: Config, module: LightningModule, data: LightningDataModule) -> Logged:
+    """Return what one batch logs in the ``loop``, which is ``test`` or ``validate``."""
     trainer = lone_trainer(config, limit_test_batches=1, limit_val_batches=1, inference_mode=False)
-    with first_meeting(module, data):
-        return list(_score(loop, trainer, module, data))
+    with first_meeting(module, data), stated_directions(module) as stated:
+        names = list(_score(loop, trainer, module, data))
+    return {
+        name: stated.get(name.partition("/dataloader_idx_")[0]) or direction_by_name(name) for name in names
+    }
 
 
 def can_validate(module: LightningModule, data: LightningDataModule) -> bool:

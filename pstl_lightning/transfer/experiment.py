@@ -19,18 +19,25 @@ from pstl_lightning.transfer.console import say
 from pstl_lightning.transfer.jobs import count_jobs, in_processes, shared_locks
 from pstl_lightning.transfer.launcher import Launcher, stop_on_signals
 from pstl_lightning.transfer.methods import Row
-from pstl_lightning.transfer.plan import Plan, choose_rows
+from pstl_lightning.transfer.plan import RunPlan, choose_rows
 from pstl_lightning.transfer.report.page import write_report
-from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, is_done, read_weights
+from pstl_lightning.transfer.resume import RESULT, check_seed, is_finished, note_seed
+from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, read_weights
 from pstl_lightning.transfer.storage.checkpoints import save_module
-from pstl_lightning.transfer.storage.folder import check_data, check_output, claim_folder, keep_choices
+from pstl_lightning.transfer.storage.folder import (
+    check_output,
+    claim_folder,
+    keep_choices,
+    resumed_folder,
+    row_folder,
+)
 from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import export_safetensors
 from pstl_lightning.transfer.task import Task, Tasks, source_weights_path
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import scoring_trainer
 
-Result = dict[str, Any]
+RowResult = dict[str, Any]
 """One entry of ``runs`` in ``results.json``."""
 _REPORTED = ("validation", "learning_rate", "rate_factor", "untuned", "search")
 
@@ -52,7 +59,9 @@ def run(config: Config) -> Path | None:
         tasks, settled = Tasks(config, rows), None
         if launcher.is_first:
             check_output(config, weights)
-            plan = Plan.rehearse(tasks.of(first_seed), rows)
+            plan = RunPlan.rehearse(tasks.of(first_seed), rows)
+            if resumed := resumed_folder(config):  # Before anything is written, or a job adds a seed.
+                check_seed(resumed, tasks.of(first_seed), plan.rows)
             settled = stack.enter_context(claim_folder(config, weights)), plan
         stack.enter_context(launcher.joined())
         settled = launcher.agree(settled)
@@ -64,7 +73,7 @@ def run(config: Config) -> Path | None:
             if launcher.is_first:
                 experiment.finish(results)
         except (SystemExit, KeyboardInterrupt):
-            folder = str(experiment.folder)
+            folder = experiment.folder.as_posix()
             how = f"--resume true --output {shlex.quote(folder)}"
             how = f"resume=True, output={folder!r}" if config.args is None else how
             say(f"\nStopped. To go on, add: {how}", sys.stderr)
@@ -77,16 +86,16 @@ class Experiment:
     """A run in progress. Every rank does each step, and rank 0 writes."""
 
     folder: Path
-    plan: Plan
+    plan: RunPlan
     tasks: Tasks
     launcher: Launcher
     tracker: Tracker
     _checked: int | None = None
     _locks: dict[Path, AbstractContextManager[Any]] = field(default_factory=dict)
 
-    def results(self, seeds: range) -> list[Result]:
+    def results(self, seeds: range) -> list[RowResult]:
         """Run every row for every seed. Print and publish each result as it comes."""
-        found: dict[tuple[int, int], Result] = {}
+        found: dict[tuple[int, int], RowResult] = {}
         with self._running(seeds) as finished:
             for result in finished:
                 row = Row(result["method"], result["strategy"])
@@ -96,11 +105,12 @@ class Experiment:
                 self._publish(results)
         return results
 
-    def finish(self, results: list[Result]) -> None:
+    def finish(self, results: list[RowResult]) -> None:
         """Write the report. After ``fit``, put the adapted model at the top of the folder."""
         if self.tasks.config.command == "compare":
             table = Comparison(self.plan.headline.metric, self.plan.headline.mode, results).as_text()
             say("\n".join(["", table, *self.plan.notes, ""]))
+            self.tracker.report_to_sweep(self.folder, results)
         elif checkpoint := results[0].get("checkpoint"):
             weights = read_weights((self.folder / checkpoint).parent)
             copy_file(weights.path, self.folder / MODEL)
@@ -109,7 +119,7 @@ class Experiment:
             say(f"Model: {self.folder / MODEL}")
         say(f"Report: {write_report(self.folder)}")
 
-    def _running(self, seeds: range) -> AbstractContextManager[Iterator[Result]]:
+    def _running(self, seeds: range) -> AbstractContextManager[Iterator[RowResult]]:
         cases = list(product(seeds, self.plan.rows))
         if (jobs := count_jobs(self.tasks.config, self.launcher.ranks)) == 1:
             return nullcontext(starmap(self._result, cases))
@@ -125,64 +135,53 @@ class Experiment:
     def _task(self, seed: int) -> Task:
         task = self.tasks.of(seed)
         if self._checked != seed:
-            # Data that is prepared on first use would otherwise count in the first row's time.
-            task.module(task.given)
-            # Every rank reads, in case reading moves a data set's own generator on.
-            fingerprints = task.fingerprints()
+            _ = task.record  # Every rank reads, in case reading moves a data set's own generator on.
             if self.launcher.is_first:
                 with self._alone_in(self.folder):
-                    check_data(self.folder, seed, fingerprints)
+                    check_seed(self.folder, task, self.plan.rows)
+                    note_seed(self.folder, task, self.plan.rows)
             self._checked = seed
         return task
 
-    def _result(self, seed: int, row: Row) -> Result:
+    def _result(self, seed: int, row: Row) -> RowResult:
         """Run ``row`` for one seed, unless an earlier attempt finished it."""
-        task, place = self._task(seed), self._place(seed, row)
-        if not self.launcher.agree(self._is_finished(place)):
+        task = self._task(seed)
+        place = row_folder(self.folder, seed, row)
+        if not self.launcher.agree(self.launcher.is_first and is_finished(self.folder, seed, row)):
             with self.tracker.track(self.folder, place, row, seed):
                 found = (self._run_stages if row.stages else self._run_baseline)(task, row, place)
                 if self.launcher.is_first:
                     result = {"method": row.method, "strategy": row.strategy, "seed": seed, **found}
                     result["folder"] = self._relative(place)
                     self.tracker.conclude(result)
-                    write_json(place / "result.json", result)
+                    write_json(place / RESULT, result)
             self.launcher.agree(None)
-        return read_json(place / "result.json")
+        return read_json(place / RESULT)
 
-    def _announce(self, row: Row, result: Result) -> None:
+    def _announce(self, row: Row, result: RowResult) -> None:
         score = f"{self.plan.headline.metric} {number(result['test_full'])}"
         say(f"seed {result['seed']}  {row.label:<20} {score}  {result['seconds']:.1f} s")
         if self.tasks.config.command == "fit":
             for note in result.get("notes", ()):
                 say(f"  {note}")
 
-    def _publish(self, results: list[Result]) -> None:
+    def _publish(self, results: list[RowResult]) -> None:
         path = self.folder / "results.json"
         # A resumed run passes its finished rows again, and must not shorten the file meanwhile.
         if self.launcher.is_first and not (path.exists() and len(read_json(path)["runs"]) > len(results)):
             headline, notes = self.plan.headline, {"notes": self.plan.notes} if self.plan.notes else {}
             write_json(path, {"metric": headline.metric, "mode": headline.mode, **notes, "runs": results})
 
-    def _is_finished(self, place: Path) -> bool:
-        if not (place / "result.json").exists():
-            return False
-        result = read_json(place / "result.json")
-        stages = [self.folder / path for path in result.get("stages", {}).values()]
-        return (self.folder / result.get("checkpoint", "")).exists() and all(map(is_done, stages))
-
-    def _place(self, seed: int, row: Row) -> Path:
-        return self.folder / f"seed{seed}" / row.folder
-
     def _stage_folder(self, seed: int, row: Row, name: str) -> Path:
-        place = self._place(seed, row.owner(name))
+        place = row_folder(self.folder, seed, row.owner(name))
         return (place.parent if name == "source" else place) / name
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def _run_stages(self, task: Task, row: Row, place: Path) -> Result:
+    def _run_stages(self, task: Task, row: Row, place: Path) -> RowResult:
         weights = task.given if "source" in row.stages else None
-        found: Result = {"seconds": 0.0, "notes": [], "stages": {}}
+        found: RowResult = {"seconds": 0.0, "notes": [], "stages": {}}
         for name in row.stages:
             if name == "source" and task.source is None:
                 continue
@@ -220,7 +219,7 @@ class Experiment:
             found |= {**own, "notes": [*found["notes"], *own.get("notes", ())], "seconds": seconds}
         return found
 
-    def _run_baseline(self, task: Task, row: Row, place: Path) -> Result:
+    def _run_baseline(self, task: Task, row: Row, place: Path) -> RowResult:
         if not self.launcher.is_first:
             return {}
         module = module_hooks(task.module(None))

@@ -1,6 +1,7 @@
 """Digests by which a resume knows that it has the same data and weights."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 from PIL.Image import Image
 from torch.utils.data import DataLoader, IterableDataset
 
-from pstl_lightning.contracts import data_hooks
 from pstl_lightning.messages import tracked
 from pstl_lightning.packages import defines
 from pstl_lightning.search.randomness import reseed
@@ -17,13 +17,35 @@ from pstl_lightning.search.randomness import reseed
 _MOST_SAMPLES, _READ_TWICE = 5000, 32
 
 
-def data_fingerprint(data: Any, hooks: tuple[str, ...]) -> str:
-    """Return the DataModule's own, or else a digest of the samples behind these loader ``hooks``."""
-    if (own := data_hooks(data).fingerprint()) is not None:
-        return own
+def loaders_of(data: Any, hooks: tuple[str, ...]) -> dict[str, list[DataLoader[Any]]]:
+    """Return the loaders behind each of these hooks that can be read twice."""
     reseed("fingerprint")
-    loaders = [getattr(data, hook)() for hook in hooks if defines(data, hook)]
-    return digest([_sampled(samples) for samples in _data_sets(loaders)])
+    return {hook: list(_loaders(getattr(data, hook)())) for hook in hooks if defines(data, hook)}
+
+
+def sample_digests(samples: Any, every: bool) -> list[str]:
+    """Return a digest of each sample, or unless ``every`` of those that ``spread_digest`` takes."""
+
+    def read(index: int) -> dict[str, bytes]:
+        reseed("fingerprint", index)
+        return dict(_leaves(samples[index]))
+
+    spread = range(0, len(samples), _stride(len(samples)))
+    # An augmentation with a generator of its own makes some parts differ at every reading.
+    unsteady = {path for i in spread[:_READ_TWICE] for path, _ in read(i).items() ^ read(i).items()}
+    return [
+        digest([content for path, content in read(index).items() if path not in unsteady])
+        for index in tracked(range(len(samples)) if every else spread, "Noting the data")
+    ]
+
+
+def spread_digest(data_sets: list[tuple[int, list[str]]]) -> str:
+    """Return one digest of each data set's size and of 5,000 samples spread over it."""
+    return digest([[size, *digests[:: _stride(len(digests))]] for size, digests in data_sets])
+
+
+def _stride(size: int) -> int:
+    return max(math.ceil(size / _MOST_SAMPLES), 1)
 
 
 def digest(value: Any) -> str:
@@ -34,32 +56,17 @@ def digest(value: Any) -> str:
     return found.hexdigest()
 
 
-def _data_sets(loaders: Any) -> Iterator[Any]:
+def _loaders(loaders: Any) -> Iterator[DataLoader[Any]]:
     """Streams are left unread: they may be endless, or not come again. Reading a loader could reseed it."""
     loaders = getattr(loaders, "flattened", loaders)  # A CombinedLoader.
     if isinstance(loaders, DataLoader):
         if hasattr(loaders.dataset, "__len__") and not isinstance(loaders.dataset, IterableDataset):
-            yield loaders.dataset
+            yield loaders
     elif isinstance(loaders, list | tuple | Mapping):
         for part in loaders.values() if isinstance(loaders, Mapping) else loaders:
-            yield from _data_sets(part)
+            yield from _loaders(part)
     elif isinstance(loaders, torch.Tensor):  # Part of a batch, in a list that serves as a loader.
-        yield [loaders]
-
-
-def _sampled(samples: Any) -> list[Any]:
-    def read(index: int) -> dict[str, bytes]:
-        reseed("fingerprint", index)
-        return dict(_leaves(samples[index]))
-
-    indices = range(0, len(samples), max(-(-len(samples) // _MOST_SAMPLES), 1))
-    # An augmentation with a generator of its own makes some parts differ at every reading.
-    unsteady = {path for i in indices[:_READ_TWICE] for path, _ in read(i).items() ^ read(i).items()}
-    steady = (
-        digest([content for path, content in read(index).items() if path not in unsteady])
-        for index in tracked(indices, "Noting the data")
-    )
-    return [len(samples), *steady]
+        yield DataLoader([loaders])  # type: ignore[arg-type]
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:

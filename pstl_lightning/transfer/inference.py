@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 
 from pstl_lightning.contracts import module_hooks
-from pstl_lightning.errors import InputError
+from pstl_lightning.errors import InputError, listed
 from pstl_lightning.files import write_csv
 from pstl_lightning.packages import defines
 from pstl_lightning.search.randomness import reseed
@@ -30,6 +31,8 @@ from pstl_lightning.transfer.task import build_module
 from pstl_lightning.transfer.trainers import lone_trainer
 
 log = logging.getLogger(__name__)
+
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*")
 
 
 def validate(config: Config) -> None:
@@ -58,6 +61,8 @@ def predict(config: Config) -> None:
     output = config.options.output
     path = None if output is None else Path(output).expanduser()
     if path is not None:
+        if _SUFFIX.fullmatch(path.suffix) and path.suffix.lower() != ".csv" and not path.is_dir():
+            raise InputError(f"--output: predict writes no {path.suffix} file. Give a .csv file or a folder.")
         path = _unused(path if path.suffix.lower() == ".csv" else path / "predictions.csv")
     trainer, module, data = _restore(config, "predict")
     if not defines(data, "predict_dataloader"):
@@ -72,10 +77,13 @@ def predict(config: Config) -> None:
 
 
 def export(config: Config) -> None:
-    """Write a checkpoint as ONNX or a torch program, by the output's suffix, or else as safetensors."""
+    """Write a checkpoint as safetensors, ONNX or a torch program, by the output's suffix."""
     checkpoint = Path(config.options.ckpt_path).expanduser()
     path = _unused(Path(config.options.output or checkpoint.with_suffix(".safetensors")).expanduser())
-    module = build_module(config, Weights.read(checkpoint))
+    suffixes = (".safetensors", *WRITERS)
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"--output: export cannot write {path.name}. End it in one of {listed(suffixes)}.")
+    module = _module_with(config, Weights.read(checkpoint))
     if path.suffix.lower() in WRITERS:
         export_program(module, path)
         print(f"Model: {path}")
@@ -90,8 +98,32 @@ def _unused(path: Path) -> Path:
     return path
 
 
+def _module_with(config: Config, weights: Weights) -> LightningModule:
+    try:
+        return build_module(config, weights)
+    except InputError as error:
+        if "model" in config.implied.values() and weights.stamp:
+            raise _needs_its_config(weights) from error
+        raise
+
+
+def _needs_its_config(weights: Weights) -> InputError:
+    """The config is never taken unasked, because it names classes to import."""
+    configs = (folder / "config.yaml" for folder in weights.path.parents if (folder / "run.json").exists())
+    return InputError(
+        f"{weights.path} needs the config of the run that saved it. "
+        f"Add --config {next(configs, 'RUN/config.yaml')}."
+    )
+
+
 def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, LightningDataModule]:
     weights = Weights.read(Path(config.options.ckpt_path).expanduser())
+    if (
+        "data" in config.implied.values()
+        and weights.stamp
+        and weights.checkpoint.keys().isdisjoint(config.implied)
+    ):
+        raise _needs_its_config(weights)  # It would be scored on the quickstart's digits.
     # Another seed's split would test on samples that these weights were trained on.
     seed = weights.stamp.get("seed", config.options.seed_everything)
     if seed != config.options.seed_everything and stage != "predict":
@@ -103,7 +135,7 @@ def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, Ligh
     if state is not None and weights.stamp.get("stage") != "source":
         data.load_state_dict(state)
     reseed(seed, "module", "")
-    module = build_module(config, weights)
+    module = _module_with(config, weights)
     evaluation.check_kinds(module, data)
     if stage != "predict":
         with first_meeting(module, data):

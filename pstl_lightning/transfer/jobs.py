@@ -30,8 +30,9 @@ Work = Callable[[int, Row], dict[str, Any]]
 
 def count_jobs(config: Config, ranks: int) -> int:
     """Return how many processes the run gets. CUDA and macOS's libraries do not survive a fork."""
-    jobs: int = config.options.jobs if config.command == "compare" else 1
-    if jobs > 1 and (sys.platform != "linux" or torch.cuda.is_available() or ranks > 1):
+    jobs: int = (config.options.jobs or 1) if config.command == "compare" else 1
+    can_fork = sys.platform == "linux" and hasattr(os, "fork")
+    if jobs > 1 and (not can_fork or torch.cuda.is_available() or ranks > 1):
         log.info("jobs needs Linux, no visible GPU and one device, so the methods run in turn.")
         return 1
     return jobs

@@ -63,7 +63,8 @@ class Launcher:
             self._strategy.barrier()
         except BaseException:
             if launcher:
-                launcher.kill(signal.SIGKILL)
+                # Windows has no SIGKILL, and its SIGTERM cannot be caught either.
+                launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
             raise
         if launcher:
             distributed.destroy_process_group()

@@ -12,6 +12,7 @@ from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.evaluation import Headline, Monitor, check_kinds, try_batch
 from pstl_lightning.transfer.failures import first_meeting
 from pstl_lightning.transfer.methods import Row, plan_rows
+from pstl_lightning.transfer.storage.folder import begun_metric
 from pstl_lightning.transfer.task import STRATEGIES, Task, configured_strategy
 from pstl_lightning.transfer.trainers import fitting_trainer, stage_options
 
@@ -41,7 +42,7 @@ def choose_rows(config: Config) -> list[Row]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """The ``rows`` that can be run honestly, ``notes`` on the others, and what each stage is judged by.
 
     ``loaded`` names the parameters that the module does not draw at random, which ``scratch`` must.
@@ -54,7 +55,7 @@ class Plan:
     loaded: list[str]
 
     @classmethod
-    def rehearse(cls, task: Task, rows: list[Row]) -> "Plan":
+    def rehearse(cls, task: Task, rows: list[Row]) -> "RunPlan":
         """Build all that ``rows`` will need."""
         config, module = task.config, _meet_data(task)
         loaded, obstacles = [], {}
@@ -84,7 +85,7 @@ class Plan:
                 task.search(strategy).check(module)
             options = stage_options(config, module, stage, row.method, generations)
             fitting_trainer(config, {**options, "logger": False}, [], Path(), task.seed, stage)
-        headline = Headline.of(config, module, task.target)
+        headline = Headline.of(config, module, task.target, begun_metric(config))
         return cls(rows, notes, headline, Monitor.of(config, module, task.target), loaded)
 
 

@@ -26,7 +26,7 @@ from pstl_lightning.transfer.data import for_trainer
 from pstl_lightning.transfer.failures import lightning_refusals, require_finite
 from pstl_lightning.transfer.launcher import Launcher
 from pstl_lightning.transfer.methods import Row
-from pstl_lightning.transfer.plan import Plan
+from pstl_lightning.transfer.plan import RunPlan
 from pstl_lightning.transfer.storage.checkpoints import save_module
 from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import Weights
@@ -36,7 +36,7 @@ from pstl_lightning.transfer.trainers import as_list, fitting_trainer, scoring_t
 
 MODEL, RECORD, LAST = "model.ckpt", "stage.json", "last.ckpt"
 
-Record = dict[str, Any]
+StageRecord = dict[str, Any]
 """A stage's ``seconds``, ``validation`` score, ``curves`` by name, and whatever else it has to say."""
 
 
@@ -68,7 +68,7 @@ class Stage:
     start: Weights | None
     folder: Path
     task: Task
-    plan: Plan
+    plan: RunPlan
     launcher: Launcher
     tracker: Tracker
     rate: float | None = None
@@ -79,7 +79,7 @@ class Stage:
         is_trial = self.rate is not None or self.factor is not None
         return f"{self.name}_{self.folder.name}" if is_trial else self.name
 
-    def run(self) -> Record:
+    def run(self) -> StageRecord:
         work = {"probe": self._probe, "search": self._search, "target": self._target}
         record = self._once(lambda: self._converged(work.get(self.name, self._train)()))
         if self.launcher.is_first:
@@ -87,7 +87,7 @@ class Stage:
                 loser.unlink()
         return record
 
-    def _once(self, work: Callable[[], Record]) -> Record:
+    def _once(self, work: Callable[[], StageRecord]) -> StageRecord:
         if not self.launcher.agree(is_done(self.folder)):
             record = work()
             if self.launcher.is_first:
@@ -99,7 +99,7 @@ class Stage:
         self.tracker.replay(record["curves"])
         return record
 
-    def _converged(self, record: Record) -> Record:
+    def _converged(self, record: StageRecord) -> StageRecord:
         if "diverged" in record:
             raise InputError(
                 f"The {self.name} stage of {self.row.label} diverged: {record['diverged']} is not finite. "
@@ -126,7 +126,7 @@ class Stage:
         logged = evaluation.validate(trainer, module, self.task.target)
         return self.launcher.agree(logged.get(self.plan.monitor.name))
 
-    def _probe(self) -> Record:
+    def _probe(self) -> StageRecord:
         started = time.perf_counter()
         module = self._module()
         if not (fit_probe := overridden(module_hooks(module).fit_probe)):
@@ -138,7 +138,7 @@ class Stage:
         seconds = time.perf_counter() - started
         return {"seconds": seconds, "validation": self._validate(module, "probe"), "curves": {}}
 
-    def _solve_head(self, module: LightningModule) -> Record:
+    def _solve_head(self, module: LightningModule) -> StageRecord:
         """A search of the last layer alone, which leaves any taps out, is a regression on its inputs."""
         heads = baselines.possible_heads(module)
         for name in heads:
@@ -150,11 +150,11 @@ class Stage:
             record["untuned"] = "the head reads one token, and the mean of all often makes a better probe"
         return record
 
-    def _search(self) -> Record:
+    def _search(self) -> StageRecord:
         history = self._history()
         return self._run_search(self._module(), self.task.search(self.task.strategy(self.row)), history)
 
-    def _run_search(self, module: LightningModule, search: ParameterSearch, history: History) -> Record:
+    def _run_search(self, module: LightningModule, search: ParameterSearch, history: History) -> StageRecord:
         generations = search.strategy.generations
         options = stage_options(self.task.config, module, self.name, self.row.method, generations)
         self._save(self._fit(module, options, [search], history), module)
@@ -165,7 +165,7 @@ class Stage:
             "curves": {self.name: history.points},
         }
 
-    def _target(self) -> Record:
+    def _target(self) -> StageRecord:
         started = time.perf_counter()
         module = self._module()
         initial = self._validate(module, "target_start") if "source" in self.row.stages else None
@@ -187,13 +187,13 @@ class Stage:
             record |= self._unless_noise(initial, record["notes"])
         return {**record, "seconds": seconds + record["seconds"] + time.perf_counter() - started}
 
-    def _try_rates(self, rates: list[float], initial: float | None) -> Record:
+    def _try_rates(self, rates: list[float], initial: float | None) -> StageRecord:
         trials = {rate: self._trial(f"lr{rate}", initial, rate=rate) for rate in rates}
         best = self._best(trials)
         return {**self._keep(trials, best, f"lr{best}"), "learning_rate": best}
 
-    def _try_factors(self, factors: list[float] | None, initial: float | None) -> Record:
-        trials: dict[float, Record] = {}
+    def _try_factors(self, factors: list[float] | None, initial: float | None) -> StageRecord:
+        trials: dict[float, StageRecord] = {}
         for factor in map(float, factors or baselines.widening_grid(partial(self._best, trials))):
             trials[factor] = self._trial(f"lrx{factor}", initial, factor=factor)
             if "untuned" in trials[factor]:  # Further trials could not be told from it.
@@ -204,16 +204,16 @@ class Stage:
             record["untuned"] = f"its best rate, {best:g} times its own, was the furthest tried"
         return record
 
-    def _trial(self, name: str, initial: float | None, **choice: Any) -> Record:
+    def _trial(self, name: str, initial: float | None, **choice: Any) -> StageRecord:
         trial = replace(self, folder=self.folder / name, **choice)
         return trial._once(lambda: trial._train(initial))
 
-    def _best(self, trials: dict[float, Record]) -> float:
+    def _best(self, trials: dict[float, StageRecord]) -> float:
         """If all have diverged, the lowest rate is nearest to one that would not."""
         scores = {key: trial["validation"] for key, trial in trials.items() if "diverged" not in trial}
         return baselines.best_of(scores, self.plan.monitor.mode) if scores else min(trials)
 
-    def _keep(self, trials: dict[float, Record], best: float, name: str) -> Record:
+    def _keep(self, trials: dict[float, StageRecord], best: float, name: str) -> StageRecord:
         if self.launcher.is_first and "diverged" not in trials[best]:
             copy_file(self.folder / name / MODEL, self.folder / MODEL)
         return {
@@ -222,7 +222,7 @@ class Stage:
             "curves": {name: points for trial in trials.values() for name, points in trial["curves"].items()},
         }
 
-    def _unless_noise(self, initial: float | None, notes: list[str]) -> Record:
+    def _unless_noise(self, initial: float | None, notes: list[str]) -> StageRecord:
         """Put the searched weights back if the validation samples cannot tell the trained ones from them."""
         config, data = self.task.config, self.task.target
         searched = paired_test.validation_fitness(config, self.task.module(self.start), data)
@@ -242,7 +242,7 @@ class Stage:
         )
         return {"validation": initial, "notes": [*notes, note]}
 
-    def _train(self, initial: float | None = None, module: LightningModule | None = None) -> Record:
+    def _train(self, initial: float | None = None, module: LightningModule | None = None) -> StageRecord:
         """Fit by gradients. ``initial`` is the validation score of the starting weights, if they compete."""
         history, config = self._history(), self.task.config
         module = self._module() if module is None else module
@@ -259,7 +259,7 @@ class Stage:
         trainer = self._fit(module, options, callbacks, history)
 
         score, diverged = self.launcher.agree((best.score, next(iter(non_finite(module)), None)))
-        record: Record = {"validation": None, "notes": [], "curves": {self.curve: history.points}}
+        record: StageRecord = {"validation": None, "notes": [], "curves": {self.curve: history.points}}
         kept_start = untrained is not None and not is_better(score, initial, mode)
         if diverged and (kept_start or self.launcher.agree(best.weights is None)):
             return {**record, "seconds": history.seconds, "diverged": diverged}

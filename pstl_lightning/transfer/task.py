@@ -1,7 +1,9 @@
 """What one seed's stages are built from: the data, the module and the search."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pytorch_lightning import LightningDataModule, LightningModule
 
@@ -13,8 +15,12 @@ from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.data import load_data
 from pstl_lightning.transfer.failures import require_finite
-from pstl_lightning.transfer.fingerprints import data_fingerprint, digest
+from pstl_lightning.transfer.fingerprints import digest
 from pstl_lightning.transfer.methods import Row
+from pstl_lightning.transfer.record import SeedRecord, run_settings
+from pstl_lightning.transfer.settings import Settings, settings_of
+from pstl_lightning.transfer.storage.folder import resumed_folder, seed_folder
+from pstl_lightning.transfer.storage.splits import State, stored_split
 from pstl_lightning.transfer.storage.weights import Weights
 from pstl_lightning.transfer.trainers import scoring_trainer
 
@@ -49,15 +55,31 @@ class Task:
     source: LightningDataModule | None
     target: LightningDataModule
     given: Weights | None
+    settings: Settings
+    """The run's, and the attributes that a call's DataModules had when they were built."""
+    stored_split: State | None
+    """The target's split, where an earlier release began this seed."""
 
     @classmethod
-    def load(cls, config: Config, seed: int, rows: list[Row]) -> "Task":
+    def load(cls, config: Config, seed: int, rows: list[Row], shared: Settings) -> "Task":
         transfers = any("source" in row.stages for row in rows)
         path = source_weights_path(config)
         given = Weights.read(path) if path and transfers else None
         trains_source = transfers and path is None and bool(config.options.get("source"))
-        source, target = load_data(config, seed, scoring_trainer(config), ("fit", "test"), trains_source)
-        return cls(config, seed, source, target, given)
+        folder = resumed_folder(config)
+        settings = dict(shared)
+        split = None
+
+        def on_built(section: str, data: Any) -> None:
+            nonlocal split
+            if config.args is None:
+                settings.update(settings_of(data, section))
+            if section == "data" and folder and (split := stored_split(seed_folder(folder, seed), data)):
+                data.load_state_dict(split)
+
+        trainer = scoring_trainer(config)
+        source, target = load_data(config, seed, trainer, ("fit", "test"), trains_source, on_built)
+        return cls(config, seed, source, target, given, settings, split)
 
     def data(self, stage: str) -> LightningDataModule:
         return self.source if stage == "source" and self.source is not None else self.target
@@ -81,15 +103,18 @@ class Task:
         with blame("search_options"):
             return ParameterSearch(strategy, seed=self.seed, **self.config.search_options())
 
-    def fingerprints(self) -> dict[str, str]:
-        """Return digests of what the config names but does not hold, by the words for each in a message."""
-        fitting = ("train_dataloader", "val_dataloader")
-        found = {"data": data_fingerprint(self.target, (*fitting, "test_dataloader"))}
+    @cached_property
+    def record(self) -> SeedRecord:
+        """What a resume compares."""
+        # Data that is prepared on first use would otherwise count in the first row's time.
+        self.module(self.given)
+        record = SeedRecord(self.config, dict(self.settings))
+        record.add_data("data", self.target)
         if self.source is not None:
-            found["source data"] = data_fingerprint(self.source, fitting)
+            record.add_data("source", self.source)
         if self.config.module_is_source and self.given is None:
-            found["module's weights"] = digest(self.module(None).state_dict())
-        return found
+            record.fingerprints["module's weights"] = digest(self.module(None).state_dict())
+        return record
 
 
 class Tasks:
@@ -97,12 +122,13 @@ class Tasks:
 
     def __init__(self, config: Config, rows: list[Row]) -> None:
         self.config, self._rows = config, rows
+        self._settings = run_settings(config)
         self._latest: Task | None = None
 
     def of(self, seed: int) -> Task:
         if self._latest is None or self._latest.seed != seed:
             self.forget()
-            self._latest = Task.load(self.config, seed, self._rows)
+            self._latest = Task.load(self.config, seed, self._rows, self._settings)
         return self._latest
 
     def forget(self) -> None:

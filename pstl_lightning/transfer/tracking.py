@@ -1,8 +1,10 @@
 """One W&B run per method and seed. Without a ``WandbLogger`` in the config, wandb is never imported."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.storage.checkpoints import read_checkpoint
 from pstl_lightning.transfer.storage.formats import as_json, read_json, write_json
+
+_SWEPT = ("validation", "test", "test_full", "seconds")
 
 
 class Tracker:
@@ -34,15 +38,45 @@ class Tracker:
         if self._config.wandb is None or not self._is_first:
             yield
             return
-        import wandb
-
         self._folder, self._place, self._defined = folder, place, set()
         self._steps = read_json(place / "wandb.json")["steps"] if (place / "wandb.json").exists() else {}
-        callers, arguments = wandb.run, self._run_arguments(row, seed)
+        arguments = self._run_arguments(f"{row.folder}-seed{seed}", row.method)
+        arguments["config"] |= {"method": row.method, "strategy": row.strategy}
+        arguments["config"] |= {"seed": seed, "seed_everything": seed}
+        with self._opened(arguments, as_trial=self._config.command == "fit"):
+            yield
+
+    def report_to_sweep(self, folder: Path, results: Sequence[Mapping[str, Any]]) -> None:
+        """Give a sweep's own run each method's means, since a comparison's rows have runs outside it."""
+        if self._config.wandb is None or not _is_swept():
+            return
+        rows: dict[str, list[Mapping[str, Any]]] = {}
+        for result in results:
+            rows.setdefault(Row(result["method"], result["strategy"]).folder, []).append(result)
+        means: dict[str, float] = {}
+        for row, name in product(rows, _SWEPT):
+            values = [run.get(name) for run in rows[row]]
+            if all(value is not None for value in values):
+                keys = [self._key(row, name), *([self._key(name)] if len(rows) == 1 else [])]
+                means |= dict.fromkeys(keys, statistics.fmean(run[name] for run in rows[row]))
+        self._folder = folder
+        with self._opened(self._run_arguments("compare", "compare"), as_trial=True):
+            self._run.log(means)
+
+    @contextmanager
+    def _opened(self, arguments: dict[str, Any], as_trial: bool) -> Iterator[None]:
+        """Open a run. Under a sweep it is the agent's own only ``as_trial``."""
+        import wandb
+
+        callers = wandb.run
+        if _is_swept() and as_trial:  # The agent names the run, and reads the result from it.
+            arguments["id"] = os.environ.get("WANDB_RUN_ID") or arguments["id"]
+        if _is_swept():
+            arguments["project"] = os.environ.get("WANDB_PROJECT") or arguments["project"]
         if callers is not None:
             arguments["reinit"] = "create_new"
         try:
-            with blame("trainer.logger"):
+            with blame("trainer.logger"), nullcontext() if as_trial else _outside_the_sweep():
                 # Under a sweep's agent, the caller may have opened this very run.
                 self._run = callers if callers and callers.id == arguments["id"] else wandb.init(**arguments)
         except wandb.Error as error:
@@ -59,20 +93,18 @@ class Tracker:
                 self._run.finish(exit_code=exit_code)
             self._run = None
 
-    def _run_arguments(self, row: Row, seed: int) -> dict[str, Any]:
+    def _run_arguments(self, name: str, job_type: str) -> dict[str, Any]:
         """Return what the configured logger would give ``wandb.init``. It would take over any open run."""
-        experiment, name = read_json(self._folder / "run.json")["id"], f"{row.folder}-seed{seed}"
+        experiment = read_json(self._folder / "run.json")["id"]
         given = {"save_dir": ".", **self._arguments, "log_model": False}
         given["save_dir"] = self._folder if given["save_dir"] in (None, ".") else given["save_dir"]
         own = WandbLogger(**given)._wandb_init | ({"mode": "offline"} if given.get("offline") else {})
-        # A sweep's agent names the run, and reads the result from it.
-        swept = self._config.command == "fit" and "WANDB_SWEEP_ID" in os.environ
-        own["id"] = (swept and os.environ.get("WANDB_RUN_ID")) or f"{own['id'] or experiment}-{name}"
+        # Every trial of a sweep has the same configured id.
+        own["id"] = _joined(experiment if _is_swept() else own["id"] or experiment, name)
         own["name"] = _joined(own["name"], name)
-        about = {"method": row.method, "strategy": row.strategy, "seed": seed, "seed_everything": seed}
-        own["config"] = self._config.resolved() | about
+        own["config"] = self._config.resolved()
         group = f"{self._folder.name}-{experiment}"
-        return {"group": group, "job_type": row.method, "settings": {"quiet": True}, **own}
+        return {"group": group, "job_type": job_type, "settings": {"quiet": True}, **own}
 
     def logger(self, curve: str, folder: Path) -> WandbLogger | None:
         """Return a logger for a Trainer that works in ``folder``. Its keys begin with ``curve/step-``."""
@@ -137,6 +169,24 @@ class Tracker:
                 torch.save(anonymise(read_checkpoint(path, "Delete it and resume again.")), file)
         else:
             artifact.add_file(str(path), name=name)
+
+
+def _is_swept() -> bool:
+    return bool(os.environ.get("WANDB_SWEEP_ID"))
+
+
+@contextmanager
+def _outside_the_sweep() -> Iterator[None]:
+    """While W&B knows of a sweep, it gives every run the agent's id, whatever ``init`` is told."""
+    import wandb
+
+    settings = wandb.setup().settings
+    sweep = settings.sweep_id
+    settings.sweep_id = None
+    try:
+        yield
+    finally:
+        settings.sweep_id = sweep
 
 
 def _joined(prefix: str | None, name: str) -> str:

@@ -208,7 +208,9 @@ def test_a_call_resumes_with_more_seeds_and_with_nothing_else_changed():
     ("options", "named"),
     [
         ({"seeds": 0}, "seeds"),
-        ({"max_epochs": 3}, "max_epochs"),
+        ({"seeds": None}, "seeds"),
+        ({"seed": None}, "seed"),
+        ({"max_epochs": 3}, "^compare takes no max_epochs. Give trainer="),
         ({"trainer": {"epochs": 3}}, "epochs"),
         ({"monitor": "val_loss"}, "but val/acc, val/loss"),
         ({"datamodule": [1, 2]}, "LightningDataModule"),

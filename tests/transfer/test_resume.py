@@ -131,6 +131,15 @@ def test_a_run_keeps_the_method_and_the_one_rate_that_were_its_defaults(project,
     assert project.run("fit", "new")[0]["method"] == "search"
 
 
+def test_a_class_is_the_same_under_any_of_its_paths(project, refused):
+    args = ("fit", "out", "--method=scratch", "--resume=true")
+    runs = project.run(*args)
+
+    for path in ("Subspace", "pstl_lightning.search.subspace.strategy.Subspace"):
+        assert project.run(*args, "--search", path) == runs
+    assert "search.class_path was" in refused(project.run, *args, "--search", "Greedy")
+
+
 def test_a_plateau_scheduler_resumes_to_the_same_weights(project):
     project.write(model="Plateau", method="scratch")
     project.run("fit", "whole")

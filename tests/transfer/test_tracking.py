@@ -4,9 +4,12 @@ import struct
 
 import pytest
 import yaml
+from pytorch_lightning.loggers import WandbLogger
 from wandb.proto.wandb_internal_pb2 import Record
 
+from pstl_lightning import compare
 from pstl_lightning.transfer.config.files import shipped_configs
+from tests.transfer import plain
 
 WANDB = ("--config", "configs/wandb.yaml")
 BLOCK, HEADER = 32768, 7
@@ -170,3 +173,36 @@ def test_the_sweeps_goal_picks_the_run_that_validates_best(project, capsys):
 
     pick = {"maximize": max, "minimize": min}[sweep["metric"]["goal"]]
     assert accuracy["good"] > accuracy["poor"] and pick(swept, key=swept.get) == "good"
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_under_a_sweep_each_method_and_seed_keeps_its_run_and_the_sweep_gets_their_means(project, jobs):
+    os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID="trial")
+    args = ("--seeds=2", "--methods=[scratch,zero_shot]", "--trainer.max_epochs=1", f"--jobs={jobs}")
+    results = project.run("compare", "out", *WANDB, *args)
+
+    runs = logged_runs(project.folder / "out")
+    trial = runs.pop("compare")
+    assert (trial.run.run_id, trial.run.sweep_id) == ("trial", "sweep")
+    assert {name: run.series("test_full") for name, run in runs.items()} == {
+        f"{result['method']}-seed{result['seed']}": [result["test_full"]] for result in results
+    }
+    assert not any(run.run.sweep_id for run in runs.values())
+    scratch = [result["validation"] for result in results if result["method"] == "scratch"]
+    assert trial.series("scratch/validation") == [pytest.approx(sum(scratch) / 2)]
+
+
+def test_a_call_from_a_sweeps_function_reports_to_the_run_that_the_function_opened(project):
+    import wandb
+
+    os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID="trial")
+    with wandb.init(dir=project.folder, settings={"quiet": True}) as own:
+        trainer = {"logger": WandbLogger(), "max_epochs": 1}
+        results = compare(
+            plain.Net, plain.Blobs(), methods=["zero_shot"], seeds=2, trainer=trainer, output="out"
+        )
+        assert wandb.run is own
+
+    [trial] = logged_runs(project.folder).values()
+    assert logged_runs(project.folder / "out").keys() == {"zero_shot-seed0", "zero_shot-seed1"}
+    assert trial.series("test_full") == [pytest.approx(sum(run["test_full"] for run in results["runs"]) / 2)]

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from pathlib import PurePath
 from typing import Any
 
@@ -26,8 +27,11 @@ class CalledConfig(Config):
 
     def __init__(self, objects: dict[str, Any], options: dict[str, Any]) -> None:
         for name in ("seeds", "jobs", "patience"):
-            if options[name] is not None and not (isinstance(options[name], int) and options[name] > 0):
+            is_unset = options[name] is None and name != "seeds"
+            if not is_unset and not (isinstance(options[name], int) and options[name] > 0):
                 raise InputError(f"{name} must be a whole number above 0, not {options[name]!r}.")
+        if not isinstance(options["seed_everything"], Integral):
+            raise InputError(f"seed must be a whole number, not {options['seed_everything']!r}.")
         for name in ("mode", "monitor_mode"):
             if options[name] not in (None, "max", "min"):
                 raise InputError(f"{name} must be max or min, not {options[name]!r}.")

@@ -1,13 +1,20 @@
 """Find the config files that a command line names: the user's, the shipped ones and the quickstart."""
 
+import codecs
+import locale
 import logging
+import re
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.transfer.config.short_names import CLASSES, no_such_class
 from pstl_lightning.transfer.storage.formats import FORMAT, check_format
 
 log = logging.getLogger(__name__)
@@ -22,29 +29,69 @@ def shipped_configs() -> Path:
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
-def resolve_configs(args: list[str]) -> tuple[list[str], str]:
-    """Return ``args`` with each config's real path, and the task's name. A shipped task is the default."""
+@dataclass(frozen=True)
+class CommandLine:
+    """``args`` with each config's real path, and the task's ``name``.
+
+    ``model`` is the class that they name last as the model, if any. Where no config was given, ``implied``
+    has the sections that come from a shipped one, by their class's name.
+    """
+
+    args: list[str]
+    name: str
+    model: str
+    implied: dict[str, str]
+
+
+def resolve_configs(args: list[str]) -> CommandLine:
+    """Find the configs that ``args`` name. A shipped task is the default."""
     resolved, files = [], []
     remaining = iter(args)
     for arg in remaining:
         option, equals, value = arg.partition("=")
         if option in ("-c", "--config"):
             files.append(_find(value if equals else next(remaining, "")))
-            arg = f"--config={files[-1]}"
+            arg = _as_argument(files[-1])
         resolved.append(arg)
 
     tasks = [file for file in files if _read(file).keys() & {"model", "data"}]
+    implied = {}
     if not tasks and not (_given(resolved, "model") and _given(resolved, "data")):
         tasks = [_template(_given(resolved, "data"))]
-        resolved.insert(0, f"--config={tasks[0]}")
-    return resolved, tasks[0].stem if tasks else "run"
+        files.insert(0, tasks[0])
+        resolved.insert(0, _as_argument(tasks[0]))
+        unasked = [section for section in ("model", "source", "data") if not _given(resolved, section)]
+        implied = {name: section for section in unasked if (name := _class_in(_read(tasks[0]).get(section)))}
+    models = [*(_class_in(_read(file).get("model")) for file in files), _given(resolved, "model")]
+    model = next(filter(None, reversed(models)), "")
+    return CommandLine(resolved, tasks[0].stem if tasks else "run", model, implied)
 
 
-def model_path(resolved: list[str]) -> str:
-    """Return the class that resolved arguments name last as the model, or else an empty string."""
-    files = [Path(arg.partition("=")[2]) for arg in resolved if arg.startswith("--config=")]
-    named = [*(_class_in(_read(file).get("model")) for file in files), _given(resolved, "model")]
-    return next(filter(None, reversed(named)), "")
+@contextmanager
+def blaming_no_config(implied: Mapping[str, str], command: str) -> Iterator[None]:
+    """Where an error is about a class that the user did not ask for, say that a config is missing."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error)
+        for name, section in implied.items():
+            message = re.sub(rf"(pstl_lightning\.)?\b{name}\b", f"the default {section}", message)
+        is_unknown_option = re.match(r'"(\w+)": Option .* is not accepted', message)
+        if message == str(error) and not (is_unknown_option and is_unknown_option[1] in implied.values()):
+            raise
+        remedy = "Give your task's --config, or both --model and --data."
+        if command not in ("fit", "compare"):
+            remedy = "Give the run's config.yaml as --config."
+        raise InputError(
+            f"No --config was given, so a shipped example's was used. {remedy}\n{message}"
+        ) from error
+
+
+def _as_argument(path: Path) -> str:
+    """jsonargparse reads a file in the system's encoding, which on Windows would garble accents."""
+    text = path.read_bytes()
+    is_misread = not text.isascii() and codecs.lookup(locale.getpreferredencoding(False)).name != "utf-8"
+    return f"--config={yaml.safe_dump(_read(path), sort_keys=False) if is_misread else path}"
 
 
 def _given(args: list[str], section: str) -> str:
@@ -71,6 +118,8 @@ def _template(data: str) -> Path:
             if data:
                 log.info("There is no --model, so the other options are those of configs/%s.", name)
             return path
+    if data.isidentifier() and data not in CLASSES:
+        raise InputError(f"--data: {no_such_class(data)}")
     raise InputError(f"--data {data} needs a model. Give --model too, or a --config that has one.")
 
 

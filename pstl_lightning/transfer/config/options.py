@@ -1,6 +1,7 @@
 """What a run is asked to do, whether by a command line or by a call."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from argparse import ArgumentError
 from collections.abc import Iterator, Mapping
@@ -15,12 +16,31 @@ from pstl_lightning.packages import MISCONFIGURED
 NOT_STORED = ("output", "resume", "ckpt_path", "jobs")
 """Options that say where and how a command runs, and not what it finds."""
 _UNION_LINES = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
+_OTHER_KIND = re.compile(r"Import path \S* ?does not correspond to a subclass of (\w+)")
+_NO_CAUSE = re.compile(r'Parser key "[^"]*":|Expected a path but .*')
+_PLAINER = (
+    (r"Problem with given class_path '[^']*': ", ""),
+    (r'Parser key "([^"]*)": Parser key "', r'Parser key "\1.'),
+    (r'Parser key ("[^"]*")', r"\1"),
+    (r"Expected a path but .*? either not accessible or invalid (?=No module|Problem)", ""),
+    (r"a <class '([^']*)'>", r"\1"),
+    (r"(Expected \w+) Expected", r"\1 or"),
+    (r"a typing.Literal\[(.*?)\]", r"one of \1"),
+)
 
 
 def condense(error: Exception) -> str:
     """Return a message of the parser's on one line, without its list of every type that it tried."""
-    lines = [line.strip().removeprefix("- ") for line in str(error).splitlines()]
-    return " ".join(line for line in lines if line and not line.startswith(_UNION_LINES))
+    lines = dict.fromkeys(line.strip().removeprefix("- ") for line in str(error).splitlines())
+    # It tries a class as each Lightning package's, and reports that one of them is the wrong package.
+    causes = [line for line in lines if line and not line.startswith(_UNION_LINES)]
+    message = " ".join(line for line in causes if not _OTHER_KIND.fullmatch(line))
+    has_cause = any(not (_OTHER_KIND.fullmatch(line) or _NO_CAUSE.fullmatch(line)) for line in causes)
+    if not has_cause and (wanted := _OTHER_KIND.search(str(error))):
+        message = f"{''.join(line for line in causes if line.startswith('Parser key'))} Give a {wanted[1]}."
+    for pattern, plainer in _PLAINER:
+        message = re.sub(pattern, plainer, message)
+    return message.strip()
 
 
 @contextmanager
@@ -54,6 +74,8 @@ class Config(ABC):
 
     args: list[str] | None = None
     """The command line, if there was one."""
+    implied: Mapping[str, str] = {}
+    """Where no config was given, the sections that come from a shipped one, by their class's name."""
     wandb: dict[str, Any] | None = None
     """The arguments of the config's ``WandbLogger``, if it has one."""
     module_is_source = False

@@ -24,7 +24,7 @@ class ParsedConfig(Config):
         package: Any,
     ) -> None:
         if not options.get("data"):
-            raise InputError("The config has no data. Add, for example, data: {class_path: USPSDataModule}.")
+            raise InputError("The config has no data. Add data: {class_path: ...}, or give --data.")
         super().__init__(options, command, name, package)
         self.args, self._parser = args, parser
         defaults = parser.get_defaults(skip_validation=True).trainer

@@ -1,6 +1,5 @@
 """The options of the commands that take a config."""
 
-import difflib
 import pkgutil
 from argparse import ArgumentError
 from collections.abc import Callable
@@ -14,10 +13,10 @@ from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.errors import InputError
 from pstl_lightning.packages import PACKAGES, package_of
 from pstl_lightning.search import Strategy
-from pstl_lightning.transfer.config.files import model_path, resolve_configs
+from pstl_lightning.transfer.config.files import blaming_no_config, resolve_configs
 from pstl_lightning.transfer.config.options import Config, condense
 from pstl_lightning.transfer.config.parsed import ParsedConfig
-from pstl_lightning.transfer.config.short_names import CLASSES, PARSER_MODE, expand_args
+from pstl_lightning.transfer.config.short_names import CLASSES, PARSER_MODE, expand_args, no_such_class
 from pstl_lightning.transfer.methods import METHODS, TRAINED_STAGES
 from pstl_lightning.transfer.storage.formats import FORMAT
 
@@ -89,14 +88,17 @@ def parse_config(
         raise InputError(
             f"{command} takes no {option}. fit runs one --method, compare --methods over --seeds."
         )
-    resolved, name = resolve_configs(args)
-    package = _package(model_path(resolved))
+    line = resolve_configs(args)
+    package = _package(line.model)
     parser = command_parser(command, description, package)
     root = within(parser)
     root.parser_mode = PARSER_MODE
     # As a default, Subspace would hand its own defaults on to any strategy that replaces it.
-    options = _parse(root, [command, "--search=pstl_lightning.search.Subspace", *resolved])[command]
-    return ParsedConfig(parser, options, command, args, name, package)
+    with blaming_no_config(line.implied, command):
+        options = _parse(root, [command, "--search=pstl_lightning.search.Subspace", *line.args])[command]
+    config = ParsedConfig(parser, options, command, args, line.name, package)
+    config.implied = line.implied
+    return config
 
 
 def _package(class_path: str) -> Any:
@@ -113,6 +115,5 @@ def _parse(root: ArgumentParser, args: list[str]) -> Namespace:
     except ArgumentError as error:
         message = condense(error)
     if unknown := message.partition("Expected a dot import path string: ")[2].partition(" ")[0]:
-        close = " or ".join(difflib.get_close_matches(unknown, CLASSES, cutoff=0.5) or CLASSES)
-        message = f"There is no class {unknown} for that option. Use {close}, or your own as module.Class."
+        message = no_such_class(unknown)
     raise InputError(f"{message}\nSee python -m pstl_lightning {args[0]} --help.")

@@ -3,6 +3,7 @@
 jsonargparse would look among whatever classes are imported, and importing every domain costs time.
 """
 
+import difflib
 import re
 from typing import Any
 
@@ -24,6 +25,12 @@ def expand_args(args: list[str]) -> list[str]:
         option, equals, value = arg.partition("=") if arg.startswith("--") else ("", "", arg)
         expanded.append(option + equals + _expand(value, (option or before).removeprefix("--")))
     return expanded
+
+
+def no_such_class(name: str) -> str:
+    """Return the message for a short name that is no built-in class's."""
+    close = " or ".join(difflib.get_close_matches(name, CLASSES, cutoff=0.5)) or "a built-in one"
+    return f"There is no class {name} for that option. Use {close}, or your own as module.Class."
 
 
 def _expand(value: Any, option: str = "") -> Any:

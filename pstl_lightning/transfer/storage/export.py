@@ -19,7 +19,7 @@ from pstl_lightning.contracts import Exportable, module_hooks
 from pstl_lightning.errors import InputError, cause_of
 from pstl_lightning.files import atomic_write
 
-Batch = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """A call's arguments, by position and by name."""
 
 _TRACED_SIZE, _CHECKED_SIZES = 2, (1, 3)
@@ -58,9 +58,9 @@ def _from_example(module: LightningModule) -> Exportable:
     return Exportable(module, example if isinstance(example, tuple | dict) else (example,))
 
 
-def _resized(inputs: tuple[Any, ...] | dict[str, Any], size: int) -> Batch:
+def _resized(inputs: tuple[Any, ...] | dict[str, Any], size: int) -> Arguments:
     given = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
-    batch: Batch = tree_map_only(
+    batch: Arguments = tree_map_only(
         Tensor, lambda it: it[torch.arange(size) % len(it)] if it.ndim else it, given
     )
     return batch

@@ -3,9 +3,11 @@
 import itertools
 import platform
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from filelock import FileLock, Timeout
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import file_digest
 from pstl_lightning.transfer.config.options import Config
+from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.storage.formats import check_format, read_json, write_json, write_text
 
 _LOCK = ".lock"
@@ -33,6 +36,21 @@ def new_folder(name: str) -> Path:
             folder.mkdir(parents=True)
             break
     return folder
+
+
+def resumed_folder(config: Config) -> Path | None:
+    """Return the folder of the run that is being resumed, if there is one."""
+    options = config.options
+    folder = Path(options.output).expanduser() if options.resume and options.output is not None else None
+    return folder if folder and (folder / "run.json").exists() else None
+
+
+def seed_folder(folder: Path, seed: int) -> Path:
+    return folder / f"seed{seed}"
+
+
+def row_folder(folder: Path, seed: int, row: Row) -> Path:
+    return seed_folder(folder, seed) / row.folder
 
 
 def check_output(config: Config, weights: Path | None) -> None:
@@ -78,7 +96,7 @@ def claim_folder(config: Config, weights: Path | None) -> Iterator[Path]:
                 folder / "run.json", {**about, "source_weights_sha256": weights and file_digest(weights)}
             )
         stored = _stored_config(folder)
-        if stored is None or stored.get("seeds") != config.options.seeds:
+        if stored is None or any(stored.get(name) != config.options[name] for name in ("seeds", "mode")):
             write_text(folder / "config.yaml", yaml.safe_dump(config.resolved(), sort_keys=False))
         for leftover in folder.rglob(_PARTIAL):
             leftover.unlink()
@@ -90,8 +108,8 @@ def claim_folder(config: Config, weights: Path | None) -> Iterator[Path]:
 def keep_choices(config: Config) -> None:
     """Give a resumed run the defaults that it began with, where today's could differ."""
     options = config.options
-    folder = Path(options.output or "").expanduser()
-    if options.resume and (folder / "run.json").exists() and (stored := _stored_config(folder)):
+    folder = resumed_folder(config)
+    if folder and (stored := _stored_config(folder)):
         if "method" in options and options.method is None:
             options.method = stored.get("method")
         if options.rate_factors is None and stored["rate_factors"] == [1.0]:
@@ -102,17 +120,12 @@ def keep_choices(config: Config) -> None:
                 options.model.init_args[name] = value
 
 
-def check_data(folder: Path, seed: int, fingerprints: dict[str, str]) -> None:
-    """Note a seed's ``fingerprints``, or refuse them if its earlier stages had others."""
-    path = folder / f"seed{seed}" / "data.json"
-    if not path.exists():
-        return write_json(path, fingerprints)
-    for name, before in read_json(path).items():
-        if fingerprints.get(name) != before:
-            raise InputError(
-                f"Cannot resume {folder}: the {name} changed since seed {seed} began, and results would be "
-                "mixed. Change that back, or give a new --output."
-            )
+def begun_metric(config: Config) -> str | None:
+    """Return the metric by which a resumed run's finished rows were scored."""
+    folder = resumed_folder(config)
+    if folder is None or not (folder / "results.json").exists():
+        return None
+    return str(read_json(folder / "results.json")["metric"])
 
 
 def _stored_config(folder: Path) -> dict[str, Any] | None:
@@ -139,17 +152,35 @@ def _changes(folder: Path, config: Config, weights: Path | None) -> list[str]:
             )
         return []
     stored["seeds"] = max(stored.get("seeds", 0), config.options.seeds)  # Seeds may be added.
+    stored["mode"] = stored.get("mode") or config.options.mode  # So may a mode, which changes no score.
     before, now = _flatten(stored), _flatten(config.resolved())
-    changed = [key for key in before if before[key] != now.get(key) and key != "format"]
+    changed = [key for key in before if _differs(key, before[key], now.get(key))]
     if not changed:
         # Options that the classes have gained since must be at their defaults. Parsing imports the stored
         # classes, so it waits until they are known to be those of today's config.
         before = _flatten(config.resolved(stored))
-        changed = [key for key in before | now if before.get(key) != now.get(key) and key != "format"]
+        changed = [key for key in before | now if _differs(key, before.get(key), now.get(key))]
     changes = [f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in changed]
     if not changes and about["source_weights_sha256"] != (weights and file_digest(weights)):
         return [f"the content of source_weights ({weights}) differs"]
     return changes[:5]
+
+
+def _differs(key: str, before: Any, now: Any) -> bool:
+    if before == now or key == "format":
+        return False
+    if not key.endswith(("class_path", "fitness")):
+        return True
+    return _named(before) is None or _named(before) is not _named(now)
+
+
+def _named(path: Any) -> Any:
+    """Return what an import path means. A stored config may be anyone's, so it imports only our modules."""
+    module, _, name = str(path).rpartition(".")
+    with suppress(ImportError, AttributeError, ValueError):
+        is_ours = module.partition(".")[0] == "pstl_lightning"
+        return getattr(import_module(module) if is_ours else sys.modules.get(module), name)
+    return None
 
 
 def _flatten(value: Any, path: str = "") -> dict[str, Any]:

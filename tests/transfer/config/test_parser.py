@@ -25,7 +25,7 @@ def printed_config(capsys, *args):
         (("--model", "nowhere.Net"), "nowhere"),
         (("--seeds", 5), "compare"),
         (("--trainer.max_epochs", "many"), '"trainer.max_epochs": Expected'),
-        (("--data", "USPSDataModule", "--data.batch_size", 0), "error: data: batch_size: give 1 or more"),
+        (("--data", "USPSDataModule", "--data.batch_size", 0), "error: data: batch_size"),
         (("--model.depth", 3), "depth"),
         (("--method", "ridge"), "Choose from scratch"),
         (("--monitor", "val_bleu"), "but val_loss"),
@@ -106,6 +106,56 @@ def test_other_data_never_inherits_the_quickstart(capsys, refused):
 )
 def test_what_lightning_refuses_while_it_runs_gets_no_traceback(project, refused, args, named):
     assert named in refused(project.call, "fit", *args)
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        ("fit --data.split half", "one of 'limited', 'enough'"),
+        ("fit --data.train_size -3", "train_size"),
+        ("fit --data.data_dir photos", "--config"),
+        ("fit --model OutcomeRegressor", "--config"),
+        ("fit --data ImageFolderDatamodule", "Use ImageFolderDataModule"),
+        ("fit --config configs/quickstart.yaml --data ImageClassifier", "Give a LightningDataModule"),
+        ("predict --ckpt_path model.ckpt --data.predict new", "config.yaml as --config"),
+    ],
+)
+def test_an_error_names_its_cause_and_no_class_that_was_not_asked_for(project, refused, args, named):
+    message = refused(cli.main, args.split())
+
+    assert named in message and "Digits" not in message and "subclass" not in message
+
+
+@pytest.mark.parametrize("command", ["validate", "test", "predict", "export"])
+def test_a_checkpoint_of_another_task_than_the_quickstart_asks_for_its_config(
+    compared, project, refused, command
+):
+    folder = compared.folder / "all"
+    message = refused(cli.main, [command, f"--ckpt_path={folder}/seed0/scratch/target/model.ckpt"])
+
+    assert f"--config {folder / 'config.yaml'}" in message and "ImageClassifier" not in message
+
+
+@pytest.mark.parametrize(
+    ("command", "output", "named"),
+    [("export", "coef.csv", ".onnx"), ("export", "model", ".pt2"), ("predict", "answers.xlsx", ".csv")],
+)
+def test_an_output_of_an_unknown_format_is_refused(compared, project, refused, command, output, named):
+    checkpoint = compared.folder / "all/seed0/source/model.ckpt"
+
+    assert named in refused(project.call, command, "--ckpt_path", checkpoint, "--output", output)
+    assert not Path(output).exists()
+
+
+def test_a_config_is_utf_8_whatever_the_systems_encoding(project, capsys, monkeypatch):
+    def as_on_windows(file, mode="r", *args, encoding=None, own=open, **kwargs):
+        return own(file, mode, *args, encoding=encoding or (None if "b" in mode else "cp1252"), **kwargs)
+
+    project.config.write_text(project.config.read_text() + "metric: précision\n", encoding="utf-8")
+    monkeypatch.setattr("builtins.open", as_on_windows)
+    monkeypatch.setattr("locale.getpreferredencoding", lambda *_: "cp1252")
+
+    assert printed_config(capsys, "--config", "task.yaml")["metric"] == "précision"
 
 
 def test_running_out_of_memory_has_a_message_of_its_own(project, capsys):
