@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from pytorch_lightning import LightningDataModule
 
-from pstl_lightning.datamodules.images.splits import stratified_order
+from pstl_lightning.datamodules.splits.by_class import stratified_order
 from pstl_lightning.files import find_data
 from pstl_lightning.modules.supervised.linear_probe import fit_head
 from pstl_lightning.seeding import derive_seed, run_seed

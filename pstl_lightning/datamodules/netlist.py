@@ -59,14 +59,18 @@ class NetlistDataModule(TransferDataModule):
     ) -> None:
         super().__init__()
         self.paths = [designs] if isinstance(designs, str | Path) else list(designs)
-        self.plc, self.canvas, self.halo, self.unfix_macros = plc, canvas, halo, unfix_macros
-        self.batch_size, self.search_episodes = batch_size, search_episodes
-        self.val_episodes, self.test_episodes = val_episodes, test_episodes
-        for name in ("batch_size", "search_episodes", "val_episodes", "test_episodes"):
-            # One episode has no other to be better than.
-            least = 2 if name == "batch_size" else 1
-            if getattr(self, name) < least:
-                raise InputError(f"{name} is {getattr(self, name)}. Give at least {least}.")
+        self.plc = plc
+        self.canvas = canvas
+        self.halo = halo
+        self.unfix_macros = unfix_macros
+        self.batch_size = batch_size
+        self.search_episodes = search_episodes
+        self.val_episodes = val_episodes
+        self.test_episodes = test_episodes
+        require_at_least(2, batch_size=batch_size)  # One episode has no other to be better than.
+        require_at_least(
+            1, search_episodes=search_episodes, val_episodes=val_episodes, test_episodes=test_episodes
+        )
         if not self.paths:
             raise InputError("designs is empty. Give the path of a netlist, such as chips/ibm01.")
         if plc and len(self.paths) > 1:
@@ -94,10 +98,12 @@ class NetlistDataModule(TransferDataModule):
             while name.lower() in designs:
                 name += f"_{len(designs) + 1}"
             designs[name.lower()] = replace(design, name=name)
-        self.loaded, self._seed = list(designs.values()), run_seed()
+        self.loaded = list(designs.values())
+        self._seed = run_seed()
 
     def _read(self, path: str) -> Design:
-        found, plc = _find(path), find_data(self.plc, "plc") if self.plc else None
+        found = _find(path)
+        plc = find_data(self.plc, "plc") if self.plc else None
         design = load_design(found, plc, self.canvas, self.halo, self.unfix_macros)
         if is_rebuilt(design.name, found if found.is_dir() else found.parent):
             self.rebuilt.append(design.name)
@@ -111,15 +117,15 @@ class NetlistDataModule(TransferDataModule):
         return DataLoader(batches, batch_size=None, sampler=_EpochSampler(batches))
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return self._held_out("validation", self.val_episodes)
+        return self._evaluation_loader("validation", self.val_episodes)
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self._held_out("test", self.test_episodes)
+        return self._evaluation_loader("test", self.test_episodes)
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self.test_dataloader()
 
-    def _held_out(self, purpose: str, episodes: int) -> DataLoader[Any]:
+    def _evaluation_loader(self, purpose: str, episodes: int) -> DataLoader[Any]:
         trials = torch.tensor([derive_seed(self._seed, purpose, index) for index in range(episodes)])
         batches: Any = [
             {"design": torch.tensor(index), "trials": trials} for index in range(len(self.loaded))
@@ -157,7 +163,10 @@ class _TrainingBatches(Dataset[dict[str, Tensor]]):
     """Per design: the seeds of the search's ``trials``, and PPO's ``seeds`` in pairs 2k, 2k + 1."""
 
     def __init__(self, designs: int, seed: int, batch_size: int, trials: int) -> None:
-        self._designs, self._seed, self._batch_size, self._trials = designs, seed, batch_size, trials
+        self._designs = designs
+        self._seed = seed
+        self._batch_size = batch_size
+        self._trials = trials
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:

@@ -11,8 +11,8 @@ from torch.utils.data import DistributedSampler
 from pstl_lightning.seeding import derive_seed
 
 
-class Copies(Protocol):
-    """A data set with a differently augmented copy for each epoch. Copy 0 is the plain data."""
+class AugmentedDataset(Protocol):
+    """A data set with another augmentation for each epoch. Number 0 is the plain data."""
 
     seed: int
 
@@ -22,19 +22,20 @@ class Copies(Protocol):
 
 
 class TrainingSampler(DistributedSampler[int]):
-    """Shuffle by seed and epoch alone, give each rank an equal share, and show each epoch a new copy."""
+    """Shuffle by seed and epoch alone, give each rank an equal share, and each epoch a new augmentation."""
 
-    def __init__(self, copies: Copies) -> None:
+    def __init__(self, dataset: AugmentedDataset) -> None:
         spread = distributed.is_available() and distributed.is_initialized()
-        ranks, rank = (distributed.get_world_size(), distributed.get_rank()) if spread else (1, 0)
-        seed = derive_seed(copies.seed, "order")
-        super().__init__(range(len(copies)), ranks, rank, seed=seed)  # type: ignore[arg-type]
-        self.copies = copies
+        ranks = distributed.get_world_size() if spread else 1
+        rank = distributed.get_rank() if spread else 0
+        seed = derive_seed(dataset.seed, "order")
+        super().__init__(range(len(dataset)), ranks, rank, seed=seed)  # type: ignore[arg-type]
+        self._augmented = dataset
 
     def set_epoch(self, epoch: int) -> None:
-        """Workers start after this, so they see the new copy too."""
+        """Workers start after this, so they see the new augmentation too."""
         super().set_epoch(epoch)
-        self.copies.set_epoch(epoch + 1)
+        self._augmented.set_epoch(epoch + 1)
 
 
 class EvaluationSampler(DistributedSampler[int]):

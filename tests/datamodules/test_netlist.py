@@ -50,7 +50,7 @@ def test_episode_seeds_depend_on_the_run_and_the_epoch_and_are_never_shared(tmp_
         ({"designs": "nowhere"}, "designs: nowhere does not exist"),
         ({"designs": [".", "."]}, "List it once"),
         ({"designs": [".", "."], "plc": "initial.plc"}, "plc serves one design"),
-        ({"designs": ".", "batch_size": 1}, "batch_size is 1. Give at least 2"),
+        ({"designs": ".", "batch_size": 1}, "batch_size is 1. Make it 2 or more"),
         ({"designs": ".", "canvas": {"cols": 3}}, "'cols' is no canvas setting"),
         ({"designs": ".", "canvas": {"width": 10}}, "cannot fit"),
     ],

@@ -23,6 +23,7 @@ from pstl_lightning.datamodules.health.subject_ids import (
     pseudonym,
 )
 from pstl_lightning.datamodules.health.table import Records, Table, probe, read_cells
+from pstl_lightning.datamodules.splits.groups import link
 from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, label, numbers
 from pstl_lightning.datamodules.tables.names import loose, match
 from pstl_lightning.datamodules.tables.sheets import Layout, open_sheet
@@ -251,7 +252,8 @@ def _groups(
             f"such as {listed(subjects, 3, quoted=True)}. Correct it, or add the column."
         )
     pairs = leaks.near_identical(features.values, rows) if features.methylation else []
-    groups = leaks.link(len(subjects), list(families.values()), pairs)
+    labellings = [[label or None for label in labels] for labels in families.values()]
+    groups = link(len(subjects), labellings, pairs).tolist()
     if sizes := [size for size in Counter(groups).values() if size > 1]:
         causes = ", ".join([*map(repr, families), *["near-identical profiles"] * bool(pairs)])
         log.warning(

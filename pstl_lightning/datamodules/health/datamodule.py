@@ -26,10 +26,12 @@ from pstl_lightning.datamodules.health.matching import (
 )
 from pstl_lightning.datamodules.health.preparation import Doubles, Origin, Preparation, State
 from pstl_lightning.datamodules.health.public import find_table
-from pstl_lightning.datamodules.health.splits import SplitSizes, SubjectSplit
+from pstl_lightning.datamodules.health.splits import SubjectSplit, split_cohort, split_source
 from pstl_lightning.datamodules.health.subject_ids import FileRole, IdRules
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
-from pstl_lightning.errors import InputError
+from pstl_lightning.datamodules.splits.by_group import FEWEST_TRAINING
+from pstl_lightning.datamodules.splits.sizes import SplitSizes
+from pstl_lightning.errors import InputError, require_at_least, require_between
 from pstl_lightning.files import file_digest
 from pstl_lightning.seeding import run_seed
 
@@ -116,18 +118,19 @@ class HealthDataModule(TransferDataModule):
         new_cohort: bool = False,
     ) -> None:
         super().__init__()
-        for name, value, low, high in (
-            ("components", components, 1, np.inf),
-            ("batch_size", batch_size, 1, np.inf),
-            ("input_noise", input_noise, 0, 100),
-            ("max_absent", max_absent, 0, 1),
-            ("split_seed", split_seed or 0, 0, np.inf),
-        ):
-            if not low <= value <= high:
-                raise InputError(f"{name} must lie between {low} and {high}, not {value}.")
-        self.features, self.outcomes = features, outcomes
-        self.components, self.input_noise, self.batch_size = components, input_noise, batch_size
-        self.max_absent, self.new_cohort = max_absent, new_cohort
+        require_at_least(0, split_seed=split_seed)
+        require_at_least(1, components=components, batch_size=batch_size)
+        require_at_least(FEWEST_TRAINING, train_size=train_size)
+        require_between(0, 0.5, val_split=val_split)
+        require_between(0, 1, max_absent=max_absent)
+        require_between(0, 100, input_noise=input_noise)
+        self.features = features
+        self.outcomes = outcomes
+        self.components = components
+        self.input_noise = input_noise
+        self.batch_size = batch_size
+        self.max_absent = max_absent
+        self.new_cohort = new_cohort
         self.sizes = SplitSizes(split, train_size, test_size, val_split)
         codes = missing_values if isinstance(missing_values, dict) else {"*": missing_values or []}
         self.reading = Reading(
@@ -152,16 +155,17 @@ class HealthDataModule(TransferDataModule):
 
     def pair_with(self, source: LightningDataModule) -> None:
         """Make ``source`` hold out the subjects that this holds out, since they share their outcomes."""
-        if isinstance(source, HealthDataModule) and source is not self:
-            if "split" in vars(source):
-                raise InputError("The source is already split. Call pair_with before using either one.")
-            self.source, source._target = source, self
-            if (group := self.reading.group or source.reading.group) is None:
-                return
-            for data in (self, source):
-                if data.reading.group is None:
-                    data.reading = replace(data.reading, group=group, group_optional=data is source)
-                    vars(data).pop("cohort", None)
+        if not isinstance(source, HealthDataModule) or source is self:
+            return
+        if "split" in vars(source):
+            raise InputError("The source is already split. Call pair_with before using either one.")
+        self.source = source
+        source._target = self
+        group = self.reading.group or source.reading.group
+        for data in (self, source):
+            if group is not None and data.reading.group is None:
+                data.reading = replace(data.reading, group=group, group_optional=data is source)
+                vars(data).pop("cohort", None)
 
     def setup(self, stage: str) -> None:
         """Read and check the files. Nothing is fitted yet, since Lightning loads a checkpoint after this."""
@@ -186,19 +190,21 @@ class HealthDataModule(TransferDataModule):
         if self._preparation is not None:
             return self.split_of(self._preparation)
         if self._target is None:
-            return self.sizes.draw(self.cohort, self.split_seed)
-        return self.sizes.follow(self.cohort, self._target.cohort, self._target.split, self.split_seed)
+            return split_cohort(self.sizes, self.cohort, self.split_seed)
+        return split_source(self.sizes, self.cohort, self.split_seed, self._target.cohort, self._target.split)
 
     def split_of(self, preparation: Preparation) -> SubjectSplit:
         """Return the roles that this cohort's subjects had when ``preparation`` was fitted."""
-        cohort, origin = self.cohort, preparation.origin
+        cohort = self.cohort
+        origin = preparation.origin
         if preparation.split is not None:
             return preparation.split.renamed(
                 lambda role: dict.fromkeys(cohort.subjects[at] for at in cohort.find(role) if at is not None)
             )
         # An export lists nobody, but its seed draws the same split from the same cohort.
         with suppress(InputError):
-            if origin.agrees(Origin.of(cohort, split := self.sizes.draw(cohort, origin.seed), origin.seed)):
+            split = split_cohort(self.sizes, cohort, origin.seed)
+            if origin.agrees(Origin.of(cohort, split, origin.seed)):
                 return split
         if may_have_trained(preparation, cohort) and not self.new_cohort:
             raise InputError(
@@ -217,18 +223,18 @@ class HealthDataModule(TransferDataModule):
 
     @cached_property
     def without_validation(self) -> "HealthDataModule":
-        """A copy that is prepared on the validation subjects too, for methods that validate on nobody."""
+        """A view that is prepared on the validation subjects too, for methods that validate on nobody."""
         view = copy.copy(self)
         view._preparation, view._inputs = self._fit(with_val=True)
         return view
 
     def _fit(self, with_val: bool) -> tuple[Preparation, Singles]:
-        leader = self._target or self
-        origin = Origin.of(leader.cohort, leader.split, leader.split_seed, self.cohort.features.id_column)
+        target = self._target or self
+        origin = Origin.of(target.cohort, target.split, target.split_seed, self.cohort.features.id_column)
         return Preparation.fit(self.cohort, self.split, self.components, origin, with_val)
 
     def seen_by(self, module: object) -> "HealthDataModule":
-        """Return a copy with the inputs that a trained network knows, which never tests on its subjects."""
+        """Return a view with the inputs that a trained network knows, which never tests on its subjects."""
         if not isinstance(module, OutcomeNetwork) or module.built_for is None:
             return self
         view = copy.copy(self)
@@ -258,7 +264,8 @@ class HealthDataModule(TransferDataModule):
         cohort = self.cohort
         places = cohort.places(getattr(self.split, part))
         if part == "held_out" or (part == "test" and not places):
-            barred, listed = self.groups_of(self.split, self._trained_on), set(places)
+            barred = self.groups_of(self.split, self._trained_on)
+            listed = set(places)
             places += [
                 at for at, group in enumerate(cohort.groups) if group not in barred and at not in listed
             ]
@@ -288,7 +295,8 @@ class HealthDataModule(TransferDataModule):
 
     def arrays(self, part: Part) -> tuple[Singles, Doubles]:
         """Return the inputs of ``part``, and its outcomes in their own units with NaN where missing."""
-        preparation, cohort = self.preparation, self.cohort
+        preparation = self.preparation
+        cohort = self.cohort
         if self._inputs is None:
             check_features(preparation, cohort.features, self.max_absent)
             check_answers(preparation, cohort.features)
@@ -312,8 +320,8 @@ class HealthDataModule(TransferDataModule):
     def predict_dataloader(self) -> DataLoader[Any]:
         """Return every subject of ``features``, in the file's order."""
         preparation = self.seen_by(self._running_module).preparation
-        path, names = self._file("features"), preparation.encoder.names
-        records = read_new_subjects(path, self.reading, names, preparation.origin.id_column)
+        names = preparation.encoder.names
+        records = read_new_subjects(self._file("features"), self.reading, names, preparation.origin.id_column)
         check_features(preparation, records, self.max_absent)
         empty, warnings = judge_subjects(preparation, records, self.max_absent)
         inputs = preparation.inputs(records, np.arange(len(records.ids)))

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 Doubles = NDArray[np.float64]
 Rows = NDArray[np.intp]
 MOST_SEARCHED = 2000
-CPGS_COMPARED, NEIGHBOURS = 5000, 10
+CPGS_COMPARED = 5000
+NEIGHBOURS = 10
 _PERSON = re.compile(r"(subject|patient|participant|donor|individual|person|family)(id|no)?|samplename")
 
 
@@ -97,9 +98,11 @@ def people(tables: Sequence[Records]) -> dict[str, list[str]]:
     """Return the columns such as ``patient_id`` in which several samples name the same person or family."""
     found = {}
     for table in tables:
-        for name in filter(
-            lambda name: _PERSON.fullmatch(bare(name)), () if table.methylation else table.names
-        ):
+        if table.methylation:
+            continue
+        for name in table.names:
+            if not _PERSON.fullmatch(bare(name)):
+                continue
             labels = families(name, table.ids, [table]) or []
             if len(labels) / 10 + 2 < len(set(labels) - {""}) < sum(map(bool, labels)):
                 found[name] = labels
@@ -123,16 +126,3 @@ def near_identical(betas: NDArray[np.float32], rows: Rows) -> list[tuple[int, in
         distances <= np.median(usual) / 5
     )
     return list(zip(np.nonzero(near)[0].tolist(), neighbours[near].tolist(), strict=True))
-
-
-def link(subjects: int, labellings: Sequence[list[str]], pairs: list[tuple[int, int]]) -> list[int]:
-    """Return a number per subject, which is shared by those that a label or a pair links, however far."""
-    from scipy.cluster.hierarchy import DisjointSet
-
-    sets = DisjointSet(range(subjects))
-    for labels in labellings:
-        first: dict[str, int] = {}
-        pairs = pairs + [(at, first.setdefault(name, at)) for at, name in enumerate(labels) if name]
-    for pair in pairs:
-        sets.merge(*pair)
-    return [min(sets.subset(at)) for at in range(subjects)]

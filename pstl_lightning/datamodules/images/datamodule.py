@@ -6,23 +6,24 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.images.augmentation import Augmentation
 from pstl_lightning.datamodules.images.dataset import ImageDataset, Sample
-from pstl_lightning.datamodules.images.groups import number_groups
+from pstl_lightning.datamodules.images.groups import number_groups, without_repeats
 from pstl_lightning.datamodules.images.pixels import BYTES, FULL_RANGES, Ranges, choose_ranges
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices, share_classes
-from pstl_lightning.datamodules.images.splits import Split, SplitPlan, distinct
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
-from pstl_lightning.errors import InputError, listed
+from pstl_lightning.datamodules.splits.by_class import split_by_class
+from pstl_lightning.datamodules.splits.samples import ClassifiedSamples, Mask, Split
+from pstl_lightning.datamodules.splits.sizes import SplitSizes
+from pstl_lightning.errors import InputError, listed, require_at_least, require_between
 from pstl_lightning.loop import coming_epoch
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.seeding import run_seed
@@ -41,6 +42,13 @@ class ImageNetwork(Protocol):
     preprocessing: Preprocessing
     pixel_ranges: Ranges
     trained_on: Indices
+
+
+class _Groups(NamedTuple):
+    """A number for each image, which those that must share a role share."""
+
+    pool: Indices
+    tested: Indices
 
 
 class ImageDataModule(TransferDataModule, ABC):
@@ -86,18 +94,16 @@ class ImageDataModule(TransferDataModule, ABC):
         pixel_range: tuple[float, float] | None = None,
     ) -> None:
         super().__init__()
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"batch_size: give 1 or more, not {batch_size}.")
-        if num_workers < 0:
-            raise InputError(f"num_workers: give 0 or more, not {num_workers}.")
-        if not 0 <= augment <= 3:
-            raise InputError(f"augment: give a strength from 0 to 3, not {augment}.")
+        require_at_least(1, batch_size=batch_size)
+        require_at_least(0, num_workers=num_workers)
+        require_between(0, 3, augment=augment)
         if pixel_range is not None and not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
             raise InputError(f"pixel_range: give black and then a higher white, not {list(pixel_range)}.")
         self.pixel_range = pixel_range and (float(pixel_range[0]), float(pixel_range[1]))
         self.pixel_ranges: Ranges = {}
-        self.plan = SplitPlan(split, train_size, test_size, val_split)
-        self.batch_size, self.num_workers = batch_size, num_workers
+        self.sizes = SplitSizes(split, train_size, test_size, val_split)
+        self.batch_size = batch_size
+        self.num_workers = num_workers
         flip = self.photographs and bool(augment) if flip is None else flip
         self.augmentation = Augmentation(float(augment), flip) if augment or flip else None
         self.preprocessing = _UNCHOSEN
@@ -131,15 +137,15 @@ class ImageDataModule(TransferDataModule, ABC):
     @property
     def classes(self) -> list[str]:
         """Class names, in the order of the labels."""
-        return list(self._sets[0].classes)
+        return list(self._pool.classes)
 
     @cached_property
     def training_ranges(self) -> Ranges:
         """Black and white for each depth of the training images. A network that learns from them keeps it."""
-        pool, test = self._sets
+        pool = self._pool
         ranges = choose_ranges(pool.pictures.extremes, {}, self.pixel_range, pool.origin)
-        if test is not None:
-            choose_ranges(test.pictures.extremes, ranges, self.pixel_range, test.origin)
+        if self._has_test_set:
+            choose_ranges(self._tested.pictures.extremes, ranges, self.pixel_range, self._tested.origin)
         for kind, (black, white) in ranges.items():
             if (kind, (black, white)) != (BYTES, FULL_RANGES[BYTES]):
                 log.info(f"{pool.origin}: in {kind} images, {black:g} is black and {white:g} is white.")
@@ -149,36 +155,55 @@ class ImageDataModule(TransferDataModule, ABC):
     def indices(self) -> Split:
         """The split: a loaded checkpoint's if it was made on the same images, else drawn from the seed."""
         if self._saved.get("fingerprint") == self._fingerprint:
-            return self._unseen(Split(*(self._saved[p].long().numpy() for p in Split._fields)), self._seen)
-        pool, test = self._sets
-        barred = [np.empty(0, np.int64) if test is None else test.pictures.digests]
-        if self._target is not None:
-            barred.append(self._target.digests("val", "full_test"))
-        usable = distinct(pool.pictures.digests, np.concatenate(barred))
-        split = self.plan.draw(pool, test, usable, self.seed, self._groups[0], self._barred())
-        if len(usable) < len(pool):
-            log.warning(f"{pool.origin}: left out {len(pool) - len(usable)} repeated or held-out images.")
-        if self._saved:
-            # The images have changed since the checkpoint. Those that remain keep their roles.
-            roles = [self._saved[f"{part}_digests"].numpy() for part in LABELLED]
-            train, val = (np.flatnonzero(np.isin(pool.pictures.digests, role)) for role in roles)
-            if len(train) and len(val):
-                split = split._replace(train=train, val=val, full_test=split.full_test if test else usable)
+            split = Split(*(self._saved[part].long().numpy() for part in Split._fields))
+        else:
+            usable = self._usable()
+            split = self._with_saved_roles(self._draw(usable), usable)
         return self._unseen(split, self._seen)
 
-    def _barred(self) -> NDArray[np.bool_]:
-        """Mark the training images in the group of a test image, or of one that the target holds out."""
-        barred = np.isin(self._groups[0], self._groups[1:])
+    def _usable(self) -> Indices:
+        """Return each picture of the pool once, but for those that a test set or the target holds out."""
+        held_out = [self._tested.pictures.digests if self._has_test_set else np.empty(0, np.int64)]
+        if self._target is not None:
+            held_out.append(self._target.digests("val", "full_test"))
+        return without_repeats(self._pool.pictures.digests, np.concatenate(held_out))
+
+    def _draw(self, usable: Indices) -> Split:
+        pool = ClassifiedSamples(self._pool.origin, "images", self._groups.pool, self._pool.labels)
+        test = None
+        if self._has_test_set:
+            test = ClassifiedSamples(self._tested.origin, "images", self._groups.tested, self._tested.labels)
+        split = split_by_class(self.sizes, pool, test, usable, self._barred(), self.seed)
+        if len(usable) < len(pool):
+            log.warning(f"{pool.origin}: left out {len(pool) - len(usable)} repeated or held-out images.")
+        return split
+
+    def _with_saved_roles(self, split: Split, usable: Indices) -> Split:
+        """If the images have changed since a checkpoint, let those that remain keep their roles."""
+        if not self._saved:
+            return split
+        roles = [self._saved[f"{part}_digests"].numpy() for part in LABELLED]
+        train, val = (np.flatnonzero(np.isin(self._pool.pictures.digests, role)) for role in roles)
+        if not (len(train) and len(val)):
+            return split
+        return Split(train, val, split.test, split.full_test if self._has_test_set else usable)
+
+    def _barred(self) -> Mask:
+        """Mark the pool's images in the group of a test image, or of one that the target holds out."""
+        barred = np.zeros(len(self._pool), bool)
+        if self._has_test_set:
+            barred |= np.isin(self._groups.pool, self._groups.tested)
         if (target := self._target) is not None:
-            ours, theirs = ([images for images in data._sets if images] for data in (self, target))
-            groups = number_groups([*ours, *theirs], self.may_hold_copies or target.may_hold_copies)
-            held_out = [groups[len(ours)][target.indices.val], groups[-1][target.indices.full_test]]
-            barred |= np.isin(groups[0], np.concatenate(held_out))
+            find_duplicates = self.may_hold_copies or target.may_hold_copies
+            numbers = number_groups([*self._sets, *target._sets], find_duplicates)
+            theirs = _Groups(numbers[len(self._sets)], numbers[-1])
+            held_out = [theirs.pool[target.indices.val], theirs.tested[target.indices.full_test]]
+            barred |= np.isin(numbers[0], np.concatenate(held_out))
         return barred
 
     def digests(self, *parts: str) -> Indices:
         """Return the hashes of the pictures in these parts of the split."""
-        sets = {"train": self._sets[0], "val": self._sets[0], "full_test": self._tested}
+        sets = {"train": self._pool, "val": self._pool, "full_test": self._tested}
         return np.concatenate([sets[part].pictures.digests[getattr(self.indices, part)] for part in parts])
 
     def never_test_on(self, digests: Indices) -> None:
@@ -188,8 +213,10 @@ class ImageDataModule(TransferDataModule, ABC):
             self.indices = self._unseen(self.indices, self._seen)
 
     def _unseen(self, split: Split, seen: Indices) -> Split:
-        known = np.isin(np.concatenate([images.pictures.digests for images in self._sets if images]), seen)
-        fresh, origin = ~np.isin(self._groups[-1], np.concatenate(self._groups)[known]), self._tested.origin
+        digests = np.concatenate([self._pool.pictures.digests, self._tested.pictures.digests])
+        seen_groups = np.concatenate(self._groups)[np.isin(digests, seen)]
+        fresh = ~np.isin(self._groups.tested, seen_groups)
+        origin = self._tested.origin
         test, full_test = (part[fresh[part]] for part in (split.test, split.full_test))
         if (len(test), len(full_test)) == (len(split.test), len(split.full_test)):
             return split
@@ -214,12 +241,12 @@ class ImageDataModule(TransferDataModule, ABC):
 
     def train_dataloader(self) -> DataLoader[Sample]:
         images = ImageDataset(
-            self._in_range(self._sets[0]),
+            self._in_range(self._pool),
             self.indices.train,
             self._network.preprocessing,
             self.augmentation,
             self.seed,
-            sample_groups=self._groups[0][self.indices.train].tolist(),
+            sample_groups=self._groups.pool[self.indices.train].tolist(),
         )
         sampler = TrainingSampler(images)
         if self.trainer is not None:
@@ -233,7 +260,7 @@ class ImageDataModule(TransferDataModule, ABC):
         )
 
     def val_dataloader(self) -> DataLoader[Sample]:
-        return self._evaluation_loader(self._sets[0], self.indices.val)
+        return self._evaluation_loader(self._pool, self.indices.val)
 
     def test_dataloader(self) -> DataLoader[Sample]:
         return self._evaluation_loader(self._tested, self._held_out.test)
@@ -258,7 +285,8 @@ class ImageDataModule(TransferDataModule, ABC):
 
     def _in_range(self, images: ImageSet) -> ImageSet:
         """Return ``images`` with the black and white that the network was trained with."""
-        found, trained = images.pictures.extremes, self._network.pixel_ranges
+        found = images.pictures.extremes
+        trained = self._network.pixel_ranges
         if not trained and (found.keys() != {BYTES} or found[BYTES][1] <= 1):
             trained = self._ranges_for_bare_weights(images)
         pictures = images.pictures.within(choose_ranges(found, trained, self.pixel_range, images.origin))
@@ -279,40 +307,51 @@ class ImageDataModule(TransferDataModule, ABC):
     @property
     def _network(self) -> "ImageNetwork | ImageDataModule":
         """The running Trainer's module, else whatever ``adapt_to`` chose, else the last Trainer's module."""
-        last = self.trainer and self.preprocessing is _UNCHOSEN and self.trainer.lightning_module
-        return module if isinstance(module := self._running_module or last, ImageNetwork) else self
+        module = self._running_module
+        if module is None and self.trainer is not None and self.preprocessing is _UNCHOSEN:
+            module = self.trainer.lightning_module
+        return module if isinstance(module, ImageNetwork) else self
 
     @property
     def _held_out(self) -> Split:
         network = self._network
-        return (
-            self._unseen(self.indices, network.trained_on)
-            if isinstance(network, ImageNetwork)
-            else self.indices
-        )
+        if isinstance(network, ImageNetwork):
+            return self._unseen(self.indices, network.trained_on)
+        return self.indices
 
     @cached_property
-    def _sets(self) -> tuple[ImageSet, ImageSet | None]:
+    def _sets(self) -> tuple[ImageSet, ...]:
+        """The pool, and then the test set if that is one of its own."""
         train, test = self.read()
         counts = zip(train.classes, np.bincount(train.labels, minlength=len(train.classes)), strict=True)
         size = f"{len(train):,} images" + ("" if test is None else f", and {len(test):,} to test on")
         log.info(f"{train.origin}: {size}. Classes: {listed(f'{name} ({n})' for name, n in counts)}.")
-        return (train, None) if test is None else share_classes(train, test)
+        return (train,) if test is None else share_classes(train, test)
+
+    @property
+    def _pool(self) -> ImageSet:
+        """The images that training and validation are drawn from."""
+        return self._sets[0]
+
+    @property
+    def _tested(self) -> ImageSet:
+        """The images that the test is drawn from."""
+        return self._sets[-1]
+
+    @property
+    def _has_test_set(self) -> bool:
+        return len(self._sets) > 1
 
     @cached_property
-    def _groups(self) -> list[Indices]:
-        """A number for each training image, and each test image if there are any, that its copies share."""
-        return number_groups([images for images in self._sets if images], self.may_hold_copies)
+    def _groups(self) -> _Groups:
+        numbers = number_groups(self._sets, self.may_hold_copies)
+        return _Groups(pool=numbers[0], tested=numbers[-1])
 
     @cached_property
     def _unlabelled(self) -> ImageSet | None:
         return self.read_unlabelled()
 
-    @property
-    def _tested(self) -> ImageSet:
-        return self._sets[1] or self._sets[0]
-
     @cached_property
     def _fingerprint(self) -> str:
-        parts = [part for images in self._sets if images for part in (images.pictures.digests, images.labels)]
+        parts = [part for images in self._sets for part in (images.pictures.digests, images.labels)]
         return hashlib.sha256(np.concatenate(parts).data).hexdigest()

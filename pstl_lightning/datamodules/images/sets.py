@@ -42,7 +42,7 @@ class Pictures(Protocol):
 
     @property
     def sketches(self) -> Sketches:
-        """What each image's resized or recompressed copies share with it."""
+        """What each image's resized or recompressed duplicates share with it."""
 
     @property
     def extremes(self) -> Ranges:
@@ -88,8 +88,10 @@ class ArrayPictures:
     """
 
     def __init__(self, pixels: NDArray[Any], origin: str, like: "ArrayPictures | None" = None) -> None:
-        self.pixels, self.origin = pixels, origin
-        kind, values = depth(pixels), extremes(pixels)
+        self.pixels = pixels
+        self.origin = origin
+        kind = depth(pixels)
+        values = extremes(pixels)
         self.extremes: Ranges = {kind: values}
         self.levels = usual_range(kind, values) or (values[0], values[1] + 1e-6)
         if like and pixels.dtype != bool and kind in like.extremes and holds(like.levels, kind, values):

@@ -9,9 +9,10 @@ from sklearn.decomposition import PCA
 from pstl_lightning.datamodules.health import encoders
 from pstl_lightning.datamodules.health.cohort import Cohort
 from pstl_lightning.datamodules.health.datamodule import HealthDataModule
-from pstl_lightning.datamodules.health.splits import SplitSizes
+from pstl_lightning.datamodules.health.splits import split_cohort, split_source
 from pstl_lightning.datamodules.health.subject_ids import digest
 from pstl_lightning.datamodules.health.table import Records
+from pstl_lightning.datamodules.splits.sizes import SplitSizes
 from pstl_lightning.errors import InputError
 from tests.health_samples import Study
 
@@ -44,7 +45,7 @@ def cohort(count, first=0, family=1):
     ],
 )
 def test_split_sizes(subjects, options, sizes):
-    split = SplitSizes(*options, 0.1).draw(cohort(subjects), 3)
+    split = split_cohort(SplitSizes(*options, 0.1), cohort(subjects), 3)
     assert tuple(map(len, (split.fit, split.val, split.test, split.held_out))) == sizes
     assert sorted(split.training + split.held_out) == ids(subjects)
 
@@ -60,8 +61,10 @@ def test_a_source_never_learns_from_families_that_the_target_validates_or_holds_
     ours, theirs, shift, split, family
 ):
     leader = cohort(ours, 0, family)
-    target = SplitSizes("limited", None, None, 0.1).draw(leader, 0)
-    source = SplitSizes(split, None, None, 0.1).follow(cohort(theirs, shift, family), leader, target, 0)
+    target = split_cohort(SplitSizes("limited", None, None, 0.1), leader, 0)
+    source = split_source(
+        SplitSizes(split, None, None, 0.1), cohort(theirs, shift, family), 0, leader, target
+    )
 
     def families(subjects):
         return {int(name[1:]) // family for name in subjects}
@@ -75,7 +78,7 @@ def test_a_source_never_learns_from_families_that_the_target_validates_or_holds_
 
 def test_too_few_groups_are_refused():
     with pytest.raises(InputError, match=r"2 group.*finer group"):
-        SplitSizes("limited", None, None, 0.1).draw(cohort(60, family=30), 0)
+        split_cohort(SplitSizes("limited", None, None, 0.1), cohort(60, family=30), 0)
 
 
 @pytest.mark.parametrize("told", ["target", "source"])
@@ -306,8 +309,8 @@ def test_the_lists_account_for_every_subject_and_column(study):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"train_size": 400}, "60 subjects have outcomes, too few to train on 400"),
-        ({"components": 0}, "components must"),
+        ({"train_size": 400}, "60 subjects are labelled, too few to train on 400"),
+        ({"components": 0}, "components is 0"),
         ({"val_split": 0}, "val_split"),
         ({"outcomes": None}, "outcomes: give"),
         ({"features": "nowhere.csv"}, "features: nowhere.csv does not exist"),

@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from pytorch_lightning import seed_everything
 from torch.utils.data import DataLoader
 
 from pstl_lightning.datamodules import ArrayDataModule, FontDigitsDataModule, HandwrittenDigitsDataModule
 from pstl_lightning.datamodules.images.augmentation import DRAWS, Augmentation
-from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
-from pstl_lightning.datamodules.images.splits import SplitPlan
 from pstl_lightning.errors import InputError
 from tests.image_samples import array_data, pixels_of, save_arrays, stripes
 
@@ -36,19 +32,6 @@ def test_batches_are_three_channel_floats_of_the_network_size():
     images, labels = next(iter(HandwrittenDigitsDataModule().train_dataloader()))
     assert (images.shape, images.dtype, labels.dtype) == ((32, 3, 32, 32), torch.float32, torch.int64)
     assert (images.min(), images.max()) == (0, 1)
-
-
-@given(st.lists(st.integers(1, 40), min_size=2, max_size=8), st.integers(0, 99), st.data())
-def test_any_classes_split_without_overlap_and_each_is_trained_on(counts, seed, draw):
-    images, labels = stripes([*counts, 5])
-    pool = ImageSet("pool", ArrayPictures(images, "pool"), labels, tuple(map(str, range(len(counts) + 1))))
-    size = draw.draw(st.integers(len(counts) + 2, len(labels) - 1))
-    every = np.arange(len(labels))
-    split = SplitPlan("limited", size, None, 0.1).draw(pool, None, every, seed, every, every < 0)
-    assert sorted([*split.train, *split.val, *split.full_test]) == list(range(len(labels)))
-    assert len(split.train) + len(split.val) == size
-    assert len(split.val) and len(split.test) and set(split.test) <= set(split.full_test)
-    assert set(labels[split.train]) == set(labels)
 
 
 def test_fifty_labels_leave_five_to_validate():

@@ -5,13 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from pytorch_lightning import seed_everything
 
 from pstl_lightning.datamodules import ArrayDataModule, ImageFolderDataModule
-from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
-from pstl_lightning.datamodules.images.splits import SplitPlan
 from pstl_lightning.errors import InputError
 from tests.image_samples import files_of, save_pictures, scenes, stripes
 
@@ -19,7 +15,6 @@ SCENES = scenes(40)
 ORIGINALS = {f"{'ab'[n % 2]}/s{n}_full.png": picture for n, picture in enumerate(SCENES)}
 COPIES = {f"{'ab'[n % 2]}/s{n}_small.jpg": picture.resize((48, 48)) for n, picture in enumerate(SCENES)}
 IMAGES, LABELS = stripes((50, 50))
-POOL = ImageSet("pool", ArrayPictures(IMAGES, "pool"), LABELS, ("a", "b"))
 
 
 def subjects(data):
@@ -28,11 +23,6 @@ def subjects(data):
 
 def apart(parts):
     return all(parts) and not any(ours & theirs for ours, theirs in combinations(parts, 2))
-
-
-def draw(groups=None, barred=(), test=None, size=40, seed=0):
-    groups, every = np.arange(100) if groups is None else groups, np.arange(100)
-    return SplitPlan("enough", size, None, 0.1).draw(POOL, test, every, seed, groups, np.isin(every, barred))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -64,42 +54,6 @@ def test_weights_are_not_tested_on_a_copy_that_was_added_after_training(tmp_path
     later = ImageFolderDataModule(save_pictures(tmp_path, COPIES))
     later.load_state_dict(state)
     assert subjects(later) == before and len(files_of(later)[2]) == 16
-
-
-def test_copies_on_one_side_leave_the_split_as_it_was():
-    plain, groups = draw(), np.arange(100)
-    groups[plain.train[3]], groups[plain.full_test[3]] = plain.train[9], plain.full_test[9]
-    assert all(map(np.array_equal, draw(groups), plain))
-
-
-def test_one_copy_across_the_split_changes_one_training_image_for_another_of_its_class():
-    plain, groups = draw(), np.arange(100)
-    groups[plain.full_test[5]] = next(image for image in plain.train[4:] if LABELS[image] == 0)
-    mended = draw(groups)
-    assert np.array_equal(mended.val, plain.val) and (mended.train != plain.train).sum() == 1
-    assert np.array_equal(LABELS[mended.train], LABELS[plain.train])
-
-
-@pytest.mark.parametrize("part", ["train", "val"])
-def test_a_spare_image_of_its_class_replaces_a_barred_one(part):
-    plain = draw(test=POOL)
-    barred = getattr(plain, part)[2]
-    mended = draw(barred=[barred], test=POOL)
-    gone, new = (
-        {*plain.train, *plain.val} - {*mended.train, *mended.val},
-        {*mended.train, *mended.val} - {*plain.train, *plain.val},
-    )
-    assert gone == {barred} and LABELS[list(new)].tolist() == [LABELS[barred]]
-    assert (mended.train != plain.train).sum() == (part == "train")
-
-
-@given(st.integers(8, 60), st.integers(0, 99), st.integers(30, 80), st.booleans())
-def test_any_groups_split_without_overlap_or_loss(count, seed, size, one_class_each):
-    groups = np.random.default_rng(seed).integers(count, size=100) + 100 * LABELS * one_class_each
-    train, val, test, held_out = draw(groups, size=size, seed=seed)
-    assert apart([set(groups[part]) for part in (train, val, held_out)])
-    assert sorted([*train, *val, *held_out]) == list(range(100)) and set(test) <= set(held_out)
-    assert set(LABELS[train]) == {0, 1} and abs(len(train) + len(val) - size) <= 2 * np.bincount(groups).max()
 
 
 @pytest.mark.parametrize(
