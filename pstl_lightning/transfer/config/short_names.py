@@ -11,6 +11,7 @@ import yaml
 from jsonargparse import get_loader, set_loader
 
 from pstl_lightning import datamodules, modules
+from pstl_lightning.transfer.config.moved_classes import with_current_paths
 
 CLASSES = [*modules.__all__, *datamodules.__all__, "Greedy", "Subspace"]
 PARSER_MODE = "pstl_lightning"
@@ -36,7 +37,9 @@ def no_such_class(name: str) -> str:
 def _expand(value: Any, option: str = "") -> Any:
     if isinstance(value, dict):
         return {key: _expand(part, f"{option}.{key}".lstrip(".")) for key, part in value.items()}
-    return f"pstl_lightning.{value}" if _NAMES_A_CLASS.fullmatch(option) and value in CLASSES else value
+    if not _NAMES_A_CLASS.fullmatch(option):
+        return value
+    return f"pstl_lightning.{value}" if value in CLASSES else with_current_paths(value)
 
 
 set_loader(PARSER_MODE, lambda text: _expand(get_loader("yaml")(text)), (yaml.YAMLError,))

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import file_digest
+from pstl_lightning.transfer.config.moved_classes import with_current_paths
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.storage.formats import check_format, read_json, write_json, write_text
@@ -138,7 +139,7 @@ def _stored_config(folder: Path) -> dict[str, Any] | None:
         raise InputError(f"{path} is damaged, so the run cannot be resumed. Give a new --output.") from error
     check_format(stored.get("format"), path)
     # Release 0.1.0 trained a plain module at its own rate alone.
-    return {"rate_factors": [1.0], **stored}
+    return {"rate_factors": [1.0], **with_current_paths(stored)}
 
 
 def _changes(folder: Path, config: Config, weights: Path | None) -> list[str]:
