@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.images.augmentation import Augmentation
-from pstl_lightning.datamodules.images.dataset import ImageDataset, Sample
+from pstl_lightning.datamodules.images.dataset import ImageDataset, ImageSample
 from pstl_lightning.datamodules.images.groups import number_groups, without_repeats
 from pstl_lightning.datamodules.images.pixels import BYTES, FULL_RANGES, Ranges, choose_ranges
 from pstl_lightning.datamodules.images.sets import ImageSet, Indices, share_classes
@@ -78,7 +78,7 @@ class ImageDataModule(TransferDataModule, ABC):
 
     batch_kind = "images"
     photographs = False
-    may_hold_copies = True
+    may_hold_duplicates = True
     """False if each image is known to have been drawn or scanned by itself."""
 
     def __init__(
@@ -194,7 +194,7 @@ class ImageDataModule(TransferDataModule, ABC):
         if self._has_test_set:
             barred |= np.isin(self._groups.pool, self._groups.tested)
         if (target := self._target) is not None:
-            find_duplicates = self.may_hold_copies or target.may_hold_copies
+            find_duplicates = self.may_hold_duplicates or target.may_hold_duplicates
             numbers = number_groups([*self._sets, *target._sets], find_duplicates)
             theirs = _Groups(numbers[len(self._sets)], numbers[-1])
             held_out = [theirs.pool[target.indices.val], theirs.tested[target.indices.full_test]]
@@ -239,7 +239,7 @@ class ImageDataModule(TransferDataModule, ABC):
         vars(self).pop("indices", None)
         self.never_test_on(np.concatenate([self._saved[f"{part}_digests"].numpy() for part in LABELLED]))
 
-    def train_dataloader(self) -> DataLoader[Sample]:
+    def train_dataloader(self) -> DataLoader[ImageSample]:
         images = ImageDataset(
             self._in_range(self._pool),
             self.indices.train,
@@ -259,17 +259,17 @@ class ImageDataModule(TransferDataModule, ABC):
             images, batch_size=batch_size, sampler=sampler, num_workers=self.num_workers, drop_last=lone
         )
 
-    def val_dataloader(self) -> DataLoader[Sample]:
+    def val_dataloader(self) -> DataLoader[ImageSample]:
         return self._evaluation_loader(self._pool, self.indices.val)
 
-    def test_dataloader(self) -> DataLoader[Sample]:
+    def test_dataloader(self) -> DataLoader[ImageSample]:
         return self._evaluation_loader(self._tested, self._held_out.test)
 
-    def full_test_dataloader(self) -> DataLoader[Sample]:
+    def full_test_dataloader(self) -> DataLoader[ImageSample]:
         """Return all held-out images: forty cannot separate two methods."""
         return self._evaluation_loader(self._tested, self._held_out.full_test)
 
-    def predict_dataloader(self) -> DataLoader[Sample]:
+    def predict_dataloader(self) -> DataLoader[ImageSample]:
         """Return ``(images, names)`` of the unlabelled images, or else of all held-out ones."""
         if self._unlabelled is None:
             return self._evaluation_loader(self._tested, self._held_out.full_test, named=True)
@@ -277,7 +277,7 @@ class ImageDataModule(TransferDataModule, ABC):
 
     def _evaluation_loader(
         self, images: ImageSet, indices: Indices, named: bool = False
-    ) -> DataLoader[Sample]:
+    ) -> DataLoader[ImageSample]:
         dataset = ImageDataset(self._in_range(images), indices, self._network.preprocessing, named=named)
         batch_size = max(self.batch_size or 32, EVALUATION_PIXELS // math.prod(dataset.preprocessing.shape))
         sampler = EvaluationSampler(len(dataset))
@@ -344,7 +344,7 @@ class ImageDataModule(TransferDataModule, ABC):
 
     @cached_property
     def _groups(self) -> _Groups:
-        numbers = number_groups(self._sets, self.may_hold_copies)
+        numbers = number_groups(self._sets, self.may_hold_duplicates)
         return _Groups(pool=numbers[0], tested=numbers[-1])
 
     @cached_property

@@ -12,10 +12,10 @@ from pstl_lightning.datamodules.images.sets import ImageSet, Indices
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.seeding import derive_seed
 
-Sample = tuple[Tensor, Tensor | str]
+ImageSample = tuple[Tensor, Tensor | str]
 
 
-class ImageDataset(LabelledDataset[Sample]):
+class ImageDataset(LabelledDataset[ImageSample]):
     """Yield ``(image, label)``, or ``(image, name)`` if ``named``; images are (3, height, width) in 0..1.
 
     A sample depends only on the seed, its index and the augmentation chosen with ``set_epoch``: not on its
@@ -69,10 +69,10 @@ class ImageDataset(LabelledDataset[Sample]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Sample:
+    def __getitem__(self, index: int) -> ImageSample:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, positions: Sequence[int]) -> list[Sample]:
+    def __getitems__(self, positions: Sequence[int]) -> list[ImageSample]:
         positions = [int(position) for position in positions]
         chosen = self.indices[positions]
         pixels = self.images.pictures.read(chosen, self.preprocessing).contiguous() / 255

@@ -38,7 +38,7 @@ class FontDigitsDataModule(ImageDataModule):
         FontDigitsDataModule(split="enough")
     """
 
-    may_hold_copies = False
+    may_hold_duplicates = False
 
     def read(self) -> tuple[ImageSet, None]:
         images = _font_digits()
@@ -54,7 +54,7 @@ class HandwrittenDigitsDataModule(ImageDataModule):
         HandwrittenDigitsDataModule(train_size=100)
     """
 
-    may_hold_copies = False
+    may_hold_duplicates = False
 
     def read(self) -> tuple[ImageSet, None]:
         from sklearn.datasets import load_digits

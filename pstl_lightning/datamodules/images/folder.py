@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from pstl_lightning.datamodules.images.class_folders import Folders, find_splits, list_classes, unlabelled_in
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
-from pstl_lightning.datamodules.images.dataset import Sample
+from pstl_lightning.datamodules.images.dataset import ImageSample
 from pstl_lightning.datamodules.images.decoding import FilePictures
 from pstl_lightning.datamodules.images.file_groups import group_files
 from pstl_lightning.datamodules.images.label_tables import LabelReader, find_tables
@@ -124,7 +124,7 @@ class ImageFolderDataModule(ImageDataModule):
             return None
         return ImageSet.unlabelled(str(folder), FilePictures(paths, self.first_frame, compared=False))
 
-    def train_dataloader(self) -> DataLoader[Sample]:
+    def train_dataloader(self) -> DataLoader[ImageSample]:
         loader = super().train_dataloader()
         if self.num_workers:
             # Workers last one epoch, and so would whatever they decoded.

@@ -134,7 +134,7 @@ class MNISTDataModule(PublicDataModule):
     """
 
     title, dataset = "MNIST", datasets.MNIST
-    may_hold_copies = False
+    may_hold_duplicates = False
     files = tuple(
         f"MNIST/raw/{part}-{kind}-ubyte"
         for part in ("train", "t10k")
@@ -158,7 +158,7 @@ class USPSDataModule(PublicDataModule):
     """
 
     title, dataset = "USPS", datasets.USPS
-    may_hold_copies = False
+    may_hold_duplicates = False
     files = ("usps.bz2", "usps.t.bz2")
 
     @classmethod

@@ -38,7 +38,8 @@ def _regress(name: str, inputs: Doubles, outcomes: Doubles, new: Doubles) -> Dou
 
     if name == "logistic":
         # A subject at 0.3 counts as 0.3 of a case and 0.7 of a control, and the probability predicts.
-        twice, classes = np.concatenate([inputs, inputs]), np.repeat([1, 0], len(inputs))
+        twice = np.concatenate([inputs, inputs])
+        classes = np.repeat([1, 0], len(inputs))
         model = LogisticRegression(max_iter=1000)
         chances = [model.fit(twice, classes, np.r_[y, 1 - y]).predict_proba(new)[:, 1] for y in outcomes.T]
         return np.stack(chances, axis=1)

@@ -13,7 +13,9 @@ from pstl_lightning.datamodules.health.preparation import Doubles, Scales
 from pstl_lightning.figures import save_picture, shortened
 from pstl_lightning.files import write_csv
 
-RANKED, DRAWN, MOST_OUTCOMES_DRAWN = 100, 5, 60
+RANKED = 100
+DRAWN = 5
+MOST_OUTCOMES_DRAWN = 60
 SUBJECTS = 64
 """The training subjects over whom the slopes are averaged."""
 
@@ -34,7 +36,8 @@ def cpg_effects(model: nn.Module, subjects: Tensor, components: Components, gain
 def write_ranking(effects: Iterator[Singles], cpgs: list[str], scales: Scales, folder: Path) -> None:
     """Write each outcome's top CpGs to ``cpg_ranking.csv``, and the first few to ``cpg_ranking.png``."""
     count = min(RANKED, len(cpgs))
-    names, values = [], []
+    names = []
+    values = []
     for effect in effects:
         top = np.argpartition(-np.abs(effect), count - 1)[:count]
         top = top[np.argsort(-np.abs(effect[top]), kind="stable")]

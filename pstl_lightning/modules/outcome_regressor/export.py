@@ -13,7 +13,8 @@ from pstl_lightning.errors import InputError
 
 def from_betas(regressor: nn.Module, preparation: Preparation) -> Exportable:
     """Return ``regressor`` behind its principal components, with the names of its CpGs and outcomes."""
-    encoder, scales = preparation.encoder, preparation.scales
+    encoder = preparation.encoder
+    scales = preparation.scales
     if not isinstance(encoder, Components):
         raise InputError(
             "A survey's answers are text, which an ONNX or .pt2 model cannot read. Export to .safetensors, "
@@ -27,7 +28,8 @@ def from_betas(regressor: nn.Module, preparation: Preparation) -> Exportable:
 class _FromBetas(nn.Module):
     def __init__(self, regressor: nn.Module, encoder: Components, scales: Scales) -> None:
         super().__init__()
-        self.regressor, self.gain = regressor, scales.input_gain
+        self.regressor = regressor
+        self.gain = scales.input_gain
         self.mean, self.loadings, self.centre = (
             nn.Buffer(torch.tensor(values).float())
             for values in (encoder.mean, encoder.loadings, scales.input_mean)
