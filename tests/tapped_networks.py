@@ -3,6 +3,7 @@
 import torch
 import transformers
 from torch import nn
+from torch.nn import functional as F
 
 from pstl_lightning.networks.taps import taps_of
 
@@ -26,9 +27,17 @@ class Encoder(nn.Module):
         return self.head(flip(tokens)[:, 0])
 
 
-def bert():
+def transformer(kind, auto=transformers.AutoModelForSequenceClassification, **options):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
-    return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, **TINY))
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **sizes | TINY | options))
+
+
+def bert(**options):
+    return transformer("bert", **options)
+
+
+def mlp(outputs=3):
+    return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, outputs))
 
 
 TEXT = {
@@ -39,6 +48,25 @@ TEXT = {
     "batch first": lambda: Encoder(True),
     "sequence first": lambda: Encoder(False),
 }
+
+
+def padded(samples, width=None, left=False, name="input_ids"):
+    """Return a batch of sequences and its mask, as a tokenizer would."""
+    width = width or max(map(len, samples))
+
+    def pad(values):
+        return F.pad(values, (width - len(values), 0) if left else (0, width - len(values)))
+
+    masks = [pad(torch.ones(len(sample), dtype=torch.long)) for sample in samples]
+    return {name: torch.stack(list(map(pad, samples))), "attention_mask": torch.stack(masks)}
+
+
+def texts(*lengths):
+    """Each ends in token 2, which some models take for the end of the text."""
+    random = torch.Generator().manual_seed(sum(lengths))
+    return [
+        F.pad(torch.randint(3, 30, (length - 1,), generator=random), (0, 1), value=2) for length in lengths
+    ]
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Which layer of a network is its head, and which layers are tapped."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ class Tap:
     """Where the channels lie."""
     sequence_first: bool = False
     """Whether the layer declares that it takes (positions, samples, channels)."""
+    in_attention: bool = False
+    """Whether it lies in a layer that takes a mask, where a fourth axis is one of attention heads."""
     final: bool = False
     """Whether it reads the network's last features."""
     reads_output: bool = False
@@ -80,35 +83,53 @@ def plan_taps(network: nn.Module, head: str) -> list[Tap]:
     The head comes last. Stored weights have their columns in this order, so it must never change.
     """
     layers: dict[str, Any] = dict(network.named_modules())
-    taps: list[Tap] = []
-    norms: list[Tap] = []
-    for name, layer in layers.items():
-        if name == head or name.startswith(f"{head}."):
-            continue
-        sequence_first = _is_sequence_first(layers, name)
-        kind = type(layer).__name__
-        is_norm = kind.removesuffix("2d").endswith(("LayerNorm", "RMSNorm"))
-        if is_linear(layer) or hasattr(layer, "nx"):  # GPT-2's linear layers call their width nx.
-            taps.append(Tap(name, getattr(layer, "in_features", None) or layer.nx, -1, sequence_first))
-        elif isinstance(layer, nn.MultiheadAttention):
-            taps.append(Tap(name, layer.embed_dim, -1, sequence_first))
-        elif hasattr(layer, "kernel_size") and getattr(layer, "in_channels", 0) > _MOST_PIXEL_CHANNELS:
-            taps.append(Tap(name, layer.in_channels, 1, sequence_first))
-        elif is_norm and getattr(layer, "weight", None) is not None:
-            axis = 1 if kind.endswith("2d") else -1
-            norms.append(
-                Tap(name, layer.weight.shape[-1], axis, sequence_first, final=True, reads_output=True)
-            )
+    others = [name for name in layers if name != head and not name.startswith(f"{head}.")]
+    taps = {name: tap for name in others if (tap := _tap_on_inputs(layers, name))}
+    norms = [tap for name in others if name not in taps and (tap := _tap_on_norm(layers, name))]
     last = Tap(head, layers[head].in_features, -1, _is_sequence_first(layers, head), final=True)
-    return [*taps, *norms[-1:], last]
+    return [*taps.values(), *norms[-1:], last]
+
+
+def _tap_on_inputs(layers: dict[str, Any], name: str) -> Tap | None:
+    layer, sequence_first = layers[name], _is_sequence_first(layers, name)
+    if is_linear(layer) or hasattr(layer, "nx"):  # GPT-2's linear layers call their width nx.
+        parent = name.rpartition(".")[0]
+        arguments = inspect.signature(layers[parent].forward).parameters
+        in_attention = bool(parent) and "attention_mask" in arguments
+        channels = getattr(layer, "in_features", None) or layer.nx
+        return Tap(name, channels, -1, sequence_first, in_attention)
+    if isinstance(layer, nn.MultiheadAttention):
+        return Tap(name, layer.embed_dim, -1, sequence_first)
+    if hasattr(layer, "kernel_size") and getattr(layer, "in_channels", 0) > _MOST_PIXEL_CHANNELS:
+        return Tap(name, layer.in_channels, 1, sequence_first)
+    return None
+
+
+def _tap_on_norm(layers: dict[str, Any], name: str) -> Tap | None:
+    kind = type(layers[name]).__name__
+    if not kind.removesuffix("2d").endswith(("LayerNorm", "RMSNorm")):
+        return None
+    if (weight := getattr(layers[name], "weight", None)) is None:
+        return None
+    axis = 1 if kind.endswith("2d") else -1
+    return Tap(name, weight.shape[-1], axis, _is_sequence_first(layers, name), final=True, reads_output=True)
 
 
 def _linear_layers(network: nn.Module) -> list[str]:
+    """Return their names in order. A Hugging Face model may declare its head before its encoder."""
     linear: list[str] = []
     for name, layer in network.named_modules():
         # An adapter's own layers, as in LoRA, lie inside the layer that it wraps.
         if is_linear(layer) and not (linear and name.startswith(f"{linear[-1]}.")):
             linear.append(name)
+    for model, layer in network.named_modules():
+        if prefix := getattr(layer, "base_model_prefix", None):
+            encoder = f"{model}.{prefix}".lstrip(".")
+            places = [place for place, name in enumerate(linear) if is_inside(name, model)]
+            names = [linear[place] for place in places]
+            ordered = sorted(names, key=lambda name: not is_inside(name, encoder))
+            for place, name in zip(places, ordered, strict=True):
+                linear[place] = name
     return linear
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from pstl_lightning.networks.taps.layers import is_inside
-from pstl_lightning.networks.taps.pooling import sizes
+from pstl_lightning.networks.taps.pooling import fitting, has_samples, sizes
 
 WINDOWED = (nn.Conv1d, nn.AvgPool1d, nn.MaxPool1d)
 """The layers whose arithmetic says what becomes of a mask."""
@@ -95,7 +95,7 @@ class Masks:
             self._outermost_layer = name
         elif not self._is_given and padding is not None:
             self._by_layer[name] = (ids != padding).float()
-        elif self._is_given and self._fitting(sizes(ids)) is None:
+        elif self._is_given and fitting(self.known(), sizes(ids)) is None:
             latest = self.known()[:1]
             if latest and sizes(latest[0])[0] == sizes(ids)[0] and sizes(latest[0])[1] < sizes(ids)[1]:
                 # The network padded the tokens further, as Longformer does to fill its windows.
@@ -109,7 +109,7 @@ class Masks:
         self._forget(name)
         if inputs.ndim != 3 or sizes(inputs)[2] == sizes(outputs)[2]:
             return
-        if (mask := self._fitting(sizes(inputs)[::2])) is None:
+        if (mask := fitting(self.known(), sizes(inputs)[::2])) is None:
             return
         kernel, stride, dilation = (
             _number(getattr(layer, it, 1)) for it in ("kernel_size", "stride", "dilation")
@@ -125,14 +125,8 @@ class Masks:
         if argument.is_callers or (given.ndim == 2 and is_first_of_encoder):
             return True
         samples, positions = sizes(given)[0], sizes(given)[-1]
-        is_of_samples = any(sizes(mask)[0] == samples for mask in self.known())
-        return self._is_given and is_of_samples and self._fitting((samples, positions)) is None
-
-    def _fitting(self, shape: tuple[int, ...]) -> Tensor | None:
-        for mask in self.known():
-            if sizes(mask) == shape:
-                return mask
-        return None
+        is_of_samples = has_samples(self.known(), samples)
+        return self._is_given and is_of_samples and fitting(self.known(), (samples, positions)) is None
 
     def _forget(self, layer: str) -> None:
         """A layer that runs again has other inputs, and so have those that followed it."""

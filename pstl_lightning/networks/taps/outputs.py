@@ -1,6 +1,7 @@
 """What the taps that have weights add to the head's outputs in one forward pass."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,8 +12,15 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.networks.taps.checkpointing import Detached, outside_checkpoints
 from pstl_lightning.networks.taps.layers import Site, Tap
 from pstl_lightning.networks.taps.masks import Masks
-from pstl_lightning.networks.taps.pooling import Moments, by_position, dense, features, find_pooling, moments
-from pstl_lightning.networks.taps.reading import head_pooling
+from pstl_lightning.networks.taps.pooling import (
+    Moments,
+    by_position,
+    dense,
+    features,
+    find_head_pooling,
+    find_pooling,
+    moments,
+)
 from pstl_lightning.networks.taps.weights import TapWeights, Use
 
 Results = TypeVar("Results", bound=Sequence[Any])
@@ -47,9 +55,10 @@ class Adder:
         if use.per_position:
             return
         if site.tap == len(self._taps) - 1:
-            pooling = head_pooling(tap, inputs, masks)
+            pooling = find_head_pooling(tap, inputs, masks)
         else:
-            pooling = find_pooling(inputs, tap.axis, self._is_swapped(site), masks, self._masks.may_be_padded)
+            tap = replace(tap, in_attention=False) if use.flat else tap
+            pooling = find_pooling(tap, inputs, use.sites[site], masks, self._masks.may_be_padded)
         if pooling:
             self._pooled[site] = self._compute(site, partial(moments, pooling), inputs)
 
@@ -77,7 +86,8 @@ class Adder:
     def _rows(self, site: Site, outputs: Tensor) -> Tensor | None:
         if site not in self._products or (outputs.ndim == 2 and not self._use.per_position):
             return None
-        return by_position(self._products[site], outputs, self._is_swapped(site), self._masks.known())
+        sequence_first = self._taps[site.tap].sequence_first != self._use.sites[site]
+        return by_position(self._products[site], outputs, sequence_first, self._masks.known())
 
     def _features(self, site: Site, outputs: Tensor) -> Tensor | None:
         if site not in self._pooled or outputs.ndim < 2:
@@ -95,9 +105,6 @@ class Adder:
 
     def _columns(self, site: Site) -> Tensor:
         return self._weights.columns(self._weights.weight, site, self._use.sites[site])
-
-    def _is_swapped(self, site: Site) -> bool:
-        return self._taps[site.tap].sequence_first != self._use.sites[site]
 
 
 def _product(columns: Tensor, axis: int, inputs: Tensor) -> tuple[Tensor]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pstl_lightning.networks.taps.layers import Tap
+
 
 class Pooling(NamedTuple):
     """How one tensor is pooled."""
@@ -42,32 +44,63 @@ def dense(inputs: Tensor, masks: list[Tensor]) -> Tensor:
 
 
 def find_pooling(
-    inputs: Tensor, axis: int, sequence_first: bool, masks: list[Tensor], may_be_padded: bool
+    tap: Tap, inputs: Tensor, swapped: bool, masks: list[Tensor], may_be_padded: bool
 ) -> Pooling | None:
     """Choose the first mask that fits. Return None if padding could not be kept out.
 
-    Feature maps, which have four axes or more, take no mask.
+    ``swapped`` says that the positions' axis has changed places with the one before it.
     """
     shape = sizes(inputs)
-    unmasked = Pooling(axis, sequence_first, None)
-    if len(shape) not in (2, 3):
-        return unmasked if len(shape) > 3 else None
-    if not masks:
-        return None if may_be_padded and len(shape) == 3 else unmasked
+    sequence_first = tap.sequence_first != swapped
+    unmasked = Pooling(tap.axis, sequence_first, None)
     if len(shape) == 2:
-        rows, positions = shape[0], 1
-    else:
-        shape = (shape[1], shape[0], shape[2]) if sequence_first else shape
-        rows, positions = shape[0], shape[2 if axis == 1 else 1]
+        return _pooling_of_rows(shape[0], masks)
+    if len(shape) == 4 and tap.in_attention and masks:
+        return _pooling_of_heads(inputs, swapped, masks)
+    if len(shape) != 3:
+        return unmasked if len(shape) > 3 else None  # Feature maps have no padding.
+    if not masks:
+        return None if may_be_padded else unmasked
+    shape = (shape[1], shape[0], shape[2]) if sequence_first else shape
+    samples, positions = shape[0], shape[2 if tap.axis == 1 else 1]
+    if (mask := fitting(masks, (samples, positions))) is not None:
+        return Pooling(tap.axis, sequence_first, mask)
+    return unmasked if positions == 1 and has_samples(masks, samples) else None
+
+
+def find_head_pooling(head: Tap, inputs: Tensor, masks: list[Tensor]) -> Pooling | None:
+    """The head's inputs are pooled even if no mask fits them."""
+    return find_pooling(head, inputs, False, masks, False) or find_pooling(head, inputs, False, [], False)
+
+
+def fitting(masks: list[Tensor], shape: tuple[int, ...]) -> Tensor | None:
+    """Return the first mask of this shape."""
     for mask in masks:
-        if len(shape) == 3 and sizes(mask) == (rows, positions):
-            return Pooling(axis, sequence_first, mask)
-    if positions == 1 and any(sizes(mask)[0] == rows for mask in masks):
-        return unmasked
-    for mask in masks:
-        if len(shape) == 2 and prod(sizes(mask)) == rows:
-            return Pooling(axis, False, mask)
+        if sizes(mask) == shape:
+            return mask
     return None
+
+
+def has_samples(masks: list[Tensor], samples: int) -> bool:
+    """Tell whether any mask is for so many samples."""
+    return any(sizes(mask)[0] == samples for mask in masks)
+
+
+def _pooling_of_rows(rows: int, masks: list[Tensor]) -> Pooling | None:
+    """Each row is a sample, or else a position."""
+    if not masks or has_samples(masks, rows):
+        return Pooling(-1, False, None)
+    for mask in masks:
+        if prod(sizes(mask)) == rows:
+            return Pooling(-1, False, mask)
+    return None
+
+
+def _pooling_of_heads(inputs: Tensor, swapped: bool, masks: list[Tensor]) -> Pooling | None:
+    """The inputs are (samples, attention heads, positions, channels)."""
+    if (mask := fitting(masks, (sizes(inputs)[0], sizes(inputs)[1 if swapped else 2]))) is None:
+        return None
+    return Pooling(-1, False, mask.unsqueeze(2 if swapped else 1).expand(inputs.shape[:3]).flatten(1))
 
 
 def moments(pooling: Pooling, inputs: Tensor) -> Moments:
@@ -102,12 +135,12 @@ def features(pooled: Moments, samples: int) -> Tensor | None:
     return torch.cat([mean, ((square - mean.square()).clamp_min(0) + 1e-4 * square + 1e-12).sqrt()], 1)
 
 
-def by_position(values: Tensor, outputs: Tensor, swapped: bool, masks: list[Tensor]) -> Tensor | None:
+def by_position(values: Tensor, outputs: Tensor, sequence_first: bool, masks: list[Tensor]) -> Tensor | None:
     """Return a row of ``values`` for each row of the head's ``outputs``, if they have its positions.
 
     Both have their channels last, and either may have had its samples and positions flattened.
     """
-    if swapped and values.ndim == 3:
+    if sequence_first and values.ndim == 3:
         values = values.transpose(0, 1)
     own, wanted = sizes(values)[:-1], sizes(outputs)[:-1]
     masked = [sizes(mask) for mask in masks]

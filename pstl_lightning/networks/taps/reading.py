@@ -15,6 +15,7 @@ from pstl_lightning.networks.taps.pooling import (
     by_position,
     dense,
     features,
+    find_head_pooling,
     find_pooling,
     moments,
 )
@@ -41,7 +42,7 @@ class Learnt:
     """What readings have shown of a network, and where the taps' weights therefore belong."""
 
     swapped: dict[tuple[Site, bool], bool] = field(default_factory=dict)
-    """Whether a site's first two axes are not in the declared order, when pooled and when read per position.
+    """Whether a site's positions lie on another axis than declared, when pooled and when read per position.
 
     A batch with as many samples as positions does not tell, so the last answer stands.
     """
@@ -110,10 +111,9 @@ class Reader:
     def _find_pooling(self, site: Site, inputs: Tensor) -> Pooling | None:
         tap, masks = self._taps[site.tap], self._masks
         if site.tap == len(self._taps) - 1:
-            return head_pooling(tap, inputs, masks.known())
+            return find_head_pooling(tap, inputs, masks.known())
         for swapped in self._orders(site):
-            sequence_first = tap.sequence_first != swapped
-            if pooling := find_pooling(inputs, tap.axis, sequence_first, masks.known(), masks.may_be_padded):
+            if pooling := find_pooling(tap, inputs, swapped, masks.known(), masks.may_be_padded):
                 self._learnt.swapped[site, False] = swapped
                 return pooling
         return None
@@ -125,9 +125,3 @@ class Reader:
                 self._learnt.swapped[site, True] = swapped
                 return rows
         return None
-
-
-def head_pooling(head: Tap, inputs: Tensor, masks: list[Tensor]) -> Pooling | None:
-    """The head's inputs are pooled even if no mask fits them."""
-    masked = find_pooling(inputs, head.axis, head.sequence_first, masks, may_be_padded=False)
-    return masked or find_pooling(inputs, head.axis, head.sequence_first, [], may_be_padded=False)

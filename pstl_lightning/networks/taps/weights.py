@@ -4,7 +4,7 @@
 (outputs, 2 * channels)                 Flat. For each tap, each channel's mean and then its deviation, on
                                         the layer's last call and under the outermost mask.
 (outputs, orders, calls, 2 * channels)  The same for each call. The second order, if there is one, holds the
-                                        sites whose first two axes are swapped, such as those of XLNet.
+                                        sites whose positions lie on another axis than declared, as in XLNet.
 (outputs, orders, calls, channels)      Per position: each channel's value at each of the head's positions.
 ======================================  =====================================================================
 """
@@ -26,7 +26,7 @@ class Use(NamedTuple):
     """What the parameters ask of a forward pass. Compiled and exported code cannot look for itself."""
 
     sites: dict[Site, bool]
-    """Those that have weights, and whether their first two axes are swapped."""
+    """Those that have weights, and whether their positions lie on another axis than declared."""
     changes_outputs: bool = False
     flat: bool = True
     per_position: bool = False
