@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -10,11 +11,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision import models
 
+from pstl_lightning.datamodules import ArrayDataModule
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules import ImageClassifier
 from pstl_lightning.networks.backbones.images import TimmBackbone
 from pstl_lightning.transfer.storage.weights import Weights
-from tests.image_samples import array_data, quiet_trainer
+from tests.image_samples import array_data, quiet_trainer, stripes
 
 
 class PlainCifarNet(nn.Module):
@@ -102,6 +104,14 @@ def test_pretrained_weights_start_every_method_but_scratch(tmp_path, hub):
         published = torch.equal(module.network.layer1[0].conv1.weight, hub[0].layer1[0].conv1.weight)
         assert (published, module.learning_rates) == (method == "finetune", rates)
     assert next(iter(data.val_dataloader()))[0].shape[1:] == hub[0].pretrained_cfg["input_size"]
+
+
+def test_published_weights_take_the_black_and_white_of_the_data_that_they_are_adapted_to(tmp_path, hub):
+    images, labels = stripes((10, 10))
+    np.savez(tmp_path / "scans.npz", images=images.astype("u2") * 16, labels=labels)
+    module = ImageClassifier("timm/test_resnet")
+    module.adapt_to(ArrayDataModule(tmp_path / "scans.npz"))
+    assert list(module.pixel_ranges.values()) == [(0, 4095)]
 
 
 def test_a_checkpoint_is_rebuilt_without_a_download(tmp_path, hub):
