@@ -185,7 +185,9 @@ class LabelReader:
         own_role = None if table.role == "train" else table.role
         for cell, row in zip(table.files.cells, labelling.rows, strict=True):
             found = self.find(table, cell, row.role)
-            if len(found) != 1 and row.label:
+            if row.label and not cell:
+                raise InputError(f"{table.path}: a row labelled {row.label!r} names no file. Remove it.")
+            if row.label and len(found) != 1:
                 problem = f"could be {found[0]} or {found[1]}" if found else f"is no image under {self.root}"
                 raise InputError(f"{table.path}: {cell!r} {problem}. Give its path, or remove its row.")
             if len(found) != 1 or (not row.label and self._is_namesake(table, cell, found[0])):

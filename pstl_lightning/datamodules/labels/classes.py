@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from pstl_lightning.datamodules.labels.table import Column, LabelTable, names_of
-from pstl_lightning.datamodules.tables.cells import is_number, number
+from pstl_lightning.datamodules.tables.cells import is_number, number, tidy
 from pstl_lightning.datamodules.tables.names import bare, without_point
 from pstl_lightning.errors import InputError, listed
 
@@ -24,8 +24,11 @@ def says_unlabelled(name: str) -> bool:
 
 
 def class_key(label: str) -> str:
-    """Return what all spellings of a class share. ``Cat`` is ``cat``, but ``A`` is not ``a``."""
-    return without_point(label).casefold() if len(label) > 1 else label
+    """Return what all spellings of a class share. ``Cat`` is ``cat.``, but ``A`` is not ``a``."""
+    if len(label) < 2:
+        return label
+    word = without_point(tidy(label)).rstrip(".") or label
+    return word.casefold() if len(word) > 1 else word
 
 
 def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
@@ -70,10 +73,11 @@ def is_one_hot(columns: Sequence[Column]) -> bool:
 
 def from_one_hot(table: LabelTable, columns: Sequence[Column], samples: Column) -> list[str]:
     """Return the name of the column that marks each row, or "" for a row of blanks."""
-    if other := [column for column in columns if column.values and not column.flags]:
+    if other := next((column for column in columns if column.odd_flags), None):
+        row = other.odd_flags[0]
         raise InputError(
-            f"label_column: {table.file} has more than 0 and 1 in {names_of(other)}. Give one column of "
-            "classes, or a column of 0 and 1 for each class."
+            f"{table.file}: the column {other.name!r} has {other.cells[row][:40]!r} for "
+            f"{samples.cells[row][:80]!r}. Write 0 or 1 there, or give one column of classes as label_column."
         )
     if (odd := _first_odd_row(columns)) is not None:
         marked = [column for column in columns if column.flags and column.flags[odd]]

@@ -96,7 +96,9 @@ def _json(path: Path) -> LabelTable:
         rows = [row for task in records for row in _label_studio_rows(task)]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} has annotations that are not Label Studio's. Export it again.") from error
-    return replace(_from_records(path, rows), exported=True)
+    given = {tidy(key) for task in records for key in task["data"]}
+    columns = [replace(it, annotated=it.name not in given) for it in _from_records(path, rows).columns]
+    return LabelTable(str(path), columns, exported=True)
 
 
 def _after_spaces(content: str, start: int) -> int:
@@ -113,7 +115,7 @@ def _label_studio_rows(task: Record) -> Iterator[Record]:
             if (kind := result["type"]) in _WHOLE_SAMPLE_ANSWERS:
                 answer = result["value"][kind]
                 for each in answer if isinstance(answer, list) else [answer]:
-                    answers[result["from_name"]].append("/".join(each) if kind == "taxonomy" else each)
+                    answers[str(result["from_name"])].append("/".join(each) if kind == "taxonomy" else each)
         yield task["data"] | answers
 
 

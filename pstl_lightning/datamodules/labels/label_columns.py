@@ -51,7 +51,7 @@ def candidates(free: Sequence[Column]) -> list[Column]:
 
 def known_columns(free: Sequence[Column]) -> list[LabelColumns]:
     """Return what says that it holds classes: columns with a known name, or else one-hot columns."""
-    named = with_name(LABEL_NAME, free)
+    named = [column for column in free if column.annotated] or with_name(LABEL_NAME, free)
     others = candidates(free)
     # One of three classes or more may be called Y, or target.
     if is_one_hot(others) and (not named or (len(others) > 2 and set(named) <= set(others))):
@@ -66,8 +66,8 @@ def find_columns(table: LabelTable, free: Sequence[Column]) -> LabelColumns:
         return known[0]
     fitting = [it.columns[0] for it in known] or candidates(free)
     flags = [column for column in fitting if column.flags]
-    if not known and len(flags) == len(fitting) > 1:
-        return LabelColumns(flags, one_hot=True)  # Reading them names the row that has no single class.
+    if not known and len(fitting) > 1 and all(len(it.odd_flags) <= len(it.cells) / 10 for it in fitting):
+        return LabelColumns(fitting, one_hot=True)  # Reading them names the row that has no single class.
     if not known and is_one_hot(flags):
         raise InputError(
             f"{table.file}: cannot tell which columns hold the classes ({names_of(fitting)}). Give one as "

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from pstl_lightning.datamodules.labels.table import Column, LabelTable, names_of
+from pstl_lightning.datamodules.tables.cells import tidy
 from pstl_lightning.datamodules.tables.names import bare
 from pstl_lightning.errors import InputError
 
@@ -93,6 +94,7 @@ def read_roles(
 
 def _role_in(cell: str) -> str | None:
     """Return a cell's role. ``train/test`` has none, and neither has ``not train``."""
+    cell = tidy(cell)
     if role := plain_role(cell):
         return role
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", cell)]

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from pstl_lightning.datamodules.tables.cells import counts_rows, tidy
+from pstl_lightning.datamodules.tables.cells import counts_rows, number, tidy
 from pstl_lightning.datamodules.tables.names import bare, loose, without_point
 from pstl_lightning.errors import InputError, listed
 
-_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
+_FLAGS: dict[str | float, bool] = {1: True, "true": True, "yes": True, 0: False, "false": False, "no": False}
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,8 @@ class Column:
 
     name: str
     cells: list[str]
+    annotated: bool = False
+    """Whether a labelling tool says that its annotators filled it in."""
 
     @cached_property
     def values(self) -> frozenset[str]:
@@ -27,10 +29,16 @@ class Column:
     @cached_property
     def flags(self) -> list[bool] | None:
         """The cells as yes and no, if that is all they say. A blank is no."""
-        meanings = {cell: _FLAGS.get(without_point(cell).casefold()) for cell in self.values}
-        if not meanings or None in meanings.values():
+        if not self.values or any(_flag(cell) is None for cell in self.values):
             return None
+        meanings = {cell: _flag(cell) for cell in self.values}
         return [bool(meanings.get(cell)) for cell in self.cells]
+
+    @cached_property
+    def odd_flags(self) -> list[int]:
+        """The rows that say something other than yes or no."""
+        odd = {cell for cell in self.values if _flag(cell) is None}
+        return [row for row, cell in enumerate(self.cells) if cell in odd]
 
     @property
     def repeats(self) -> bool:
@@ -88,6 +96,11 @@ class LabelTable:
                 f"Give one as {option}."
             )
         return candidates[0]
+
+
+def _flag(cell: str) -> bool | None:
+    text = tidy(cell).casefold()
+    return _FLAGS.get(text, _FLAGS.get(number(without_point(text))))
 
 
 def with_name(known: re.Pattern[str], columns: Iterable[Column]) -> list[Column]:

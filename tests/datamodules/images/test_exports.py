@@ -48,7 +48,12 @@ def test_label_studio(tmp_path, form, address, name):
     else:
         skipped = annotation("Owl", was_cancelled=True)
         full = [
-            {"id": n, "data": {"image": image}, "annotations": [skipped, annotation(it)], "predictions": [7]}
+            {
+                "id": n,
+                "data": {"image": image, "label": "guess"},
+                "annotations": [skipped, annotation(it)],
+                "predictions": [7],
+            }
             for n, image, it in tasks
         ]
         (tmp_path / "project-3.json").write_text(json.dumps(full))

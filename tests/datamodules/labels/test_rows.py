@@ -45,6 +45,7 @@ def test_the_classes_are_found_by_option_by_name_or_for_want_of_another(columns,
         ({**ONE_HOT, "site": "ab" * 6}, r"or the list \[cat, dog, eel\]"),
         ({**ONE_HOT, "old": "01" * 6}, "'sample 1' is marked in dog, old"),
         ({"cat": ONE_HOT["cat"], "dog": ONE_HOT["dog"]}, "'sample 2' is marked in none"),
+        ({**ONE_HOT, "cat": ["#N/A", *ONE_HOT["cat"][1:]]}, "'cat' has '#N/A' for 'sample 0'"),
         ({"split": SPLITS}, "no column for the classes"),
     ],
 )
