@@ -11,6 +11,7 @@ from pytorch_lightning import LightningDataModule
 from pstl_lightning.datamodules.splits.by_class import stratified_order
 from pstl_lightning.files import find_data
 from pstl_lightning.modules.supervised.linear_probe import fit_head
+from pstl_lightning.readout import Features
 from pstl_lightning.seeding import derive_seed, run_seed
 from pstl_lightning.tasks.multiclass.task import Multiclass
 from pstl_lightning.tasks.task import Answers
@@ -83,6 +84,7 @@ class TextTask(texts.TextClassifier):
             for tokens, classes in datamodule.train_dataloader():
                 self.network.eval()(**tokens)
                 labels.append(classes)
-        given = torch.cat(seen)[None], torch.cat(labels), head.weight.data, head.bias.data
-        weight, bias, _ = fit_head(*given, self.metric, None)
-        head.load_state_dict({"weight": weight, "bias": bias})
+        task = Multiclass(self.metric)
+        task.names = [str(index) for index in range(head.out_features)]
+        fit = fit_head(Features.of(torch.cat(seen)), torch.cat(labels), task)
+        head.load_state_dict({"weight": fit.weight.T, "bias": fit.bias})

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pstl_lightning.contracts import Exportable, TransferDataModule, TransferModule
     from pstl_lightning.loop import SearchLoop
     from pstl_lightning.networks.taps import add_taps
-    from pstl_lightning.search import DatasetMetric, Greedy, Strategy, Subspace
+    from pstl_lightning.search import DatasetMetric, Greedy, Readout, Strategy, Subspace
     from pstl_lightning.transfer.call import compare
 
 _HOMES = {
@@ -20,11 +20,11 @@ _HOMES = {
     "add_taps": "networks.taps",
     "compare": "transfer.call",
     **dict.fromkeys(["Exportable", "TransferDataModule", "TransferModule"], "contracts"),
-    **dict.fromkeys(["DatasetMetric", "Greedy", "Strategy", "Subspace"], "search"),
+    **dict.fromkeys(["DatasetMetric", "Greedy", "Readout", "Strategy", "Subspace"], "search"),
     **dict.fromkeys(modules.__all__, "modules"),
     **dict.fromkeys(datamodules.__all__, "datamodules"),
 }
-__all__ = ["Greedy", "InputError", "ParameterSearch", "SearchLoop", "Strategy", "Subspace"]
+__all__ = ["Greedy", "InputError", "ParameterSearch", "Readout", "SearchLoop", "Strategy", "Subspace"]
 __all__ += ["DatasetMetric", "Exportable", "TransferDataModule", "TransferModule", "add_taps", "compare"]
 __all__ += [*modules.__all__, *datamodules.__all__]
 __getattr__ = lazy_exports(__name__, _HOMES)

@@ -13,6 +13,7 @@ from pytorch_lightning import LightningDataModule, LightningModule
 from torch import Tensor, nn
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.readout import Targets
 from pstl_lightning.search import DatasetMetric
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -117,6 +118,12 @@ class TransferModule(LightningModule):
         What it does to buffers, or appends to the module's lists, is undone.
         """
         raise NotImplementedError
+
+    def search_targets(self, batch: Any) -> Targets | None:
+        """Return what the head should give for a batch, as ``Classes``, ``Labels`` or ``Numbers``.
+
+        A readout takes them if the fitness is their loss. Otherwise it finds targets by trying outputs.
+        """
 
     def search_metric(self) -> DatasetMetric | None:
         """Return a metric of the whole data set for the search to follow, after the fitness."""

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -19,6 +19,7 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.packages import package_of
 from pstl_lightning.search.batches import Loader
 from pstl_lightning.search.loaders import fixed_order, whole_loader
+from pstl_lightning.search.origins import Origins
 
 Generation = Callable[[], dict[str, Any]]
 """Runs a generation and logs it. It returns a step's outputs, with the fitness as the ``loss``."""
@@ -37,8 +38,8 @@ class SearchLoop(_TrainingEpochLoop):
     start: Callable[[], tuple[Generation, Any]]
     generation: Generation | None = None
     first_batch: Any = None
-    sources: Sequence[int] | None = None
-    """Which sample of the data set each training sample is, if the sampler repeats some."""
+    origins: Origins | None = None
+    """Which items of the data set the training samples are, once their loader has been asked for."""
 
     @classmethod
     def install(cls, trainer: Any) -> "SearchLoop":
@@ -85,9 +86,7 @@ class SearchLoop(_TrainingEpochLoop):
         whole = isinstance(limit, float) and limit == 1 and len(given.flattened) == 1
         orders = [fixed_order(loader, seed, whole) for loader in given.flattened]
         if training:
-            order = orders[0] if len(orders) == 1 else None
-            repeats = order and isinstance(order[0], int) and len(set(order)) < len(order)
-            self.sources = order if repeats else None
+            self.origins = Origins.of(given.flattened, orders)
 
         def load(copy: int) -> Iterator[Any]:
             combined = combine(given.iterables, given._mode)

@@ -14,6 +14,7 @@ from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError, require_at_least
 from pstl_lightning.loop import Generation, SearchLoop
 from pstl_lightning.packages import EitherCallback
+from pstl_lightning.readout import Evidence
 from pstl_lightning.search import Problem, Strategy, Subspace
 from pstl_lightning.search.batches import map_tensors
 from pstl_lightning.search.dataset_metric import DatasetMetric
@@ -76,6 +77,11 @@ class ParameterSearch(EitherCallback):
     def history(self) -> list[dict[str, Any]]:
         """A dict per ``generation``: ``fitness``, ``mutation``, ``candidates`` and any ``val_fitness``."""
         return self._progress.history
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """After a readout, each training sample's outputs from a fit that saw neither it nor its group."""
+        return self._progress.evidence
 
     def summary(self) -> dict[str, Any]:
         """Return ``credit``, ``candidates``, ``changed`` (per tensor), ``rebuilt`` and ``notes``."""
@@ -148,8 +154,9 @@ class ParameterSearch(EitherCallback):
                 incremental=self.incremental,
                 cache_bytes=self.cache_mb * 2**20,
                 ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device),
+                targets=overridden(module_hooks(pl_module).search_targets) if given is None else None,
+                origins=loop.origins,
             )
-            problem.data.sources = loop.sources
             with problem.scoring(), explaining(pl_module, lambda: problem.fitness(problem.train.first)):
                 self._progress.start(problem, Objective(metric, outputs) if metric else None)
 

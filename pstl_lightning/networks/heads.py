@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pstl_lightning.networks.backbones.images import Backbone
+from pstl_lightning.networks.taps import TAP_PARAMETERS, taps_of
 
 
 def _skeleton(backbone: Backbone, classes: int) -> nn.Module:
@@ -60,3 +61,10 @@ def select_outputs(network: nn.Module, names: Sequence[str], rows: Sequence[int 
         for owner, count in ((layer, "out_features"), (layer, "out_channels"), (network, "num_classes")):
             if hasattr(owner, count):
                 setattr(owner, count, len(rows))
+
+
+@torch.no_grad()
+def scale_outputs(network: nn.Module, head: Sequence[str], factor: float) -> None:
+    """Multiply a network's outputs by ``factor``, through the parameters named in ``head`` and any taps."""
+    for name in (*head, *(TAP_PARAMETERS[:2] if taps_of(network) else ())):
+        network.get_parameter(name).mul_(factor)

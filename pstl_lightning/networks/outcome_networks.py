@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pstl_lightning.networks.taps import taps_of
+
 
 class OutcomeMLP(nn.Module):
     """ReLU layers that start close to predicting zero, so that early stopping shrinks toward the median."""
@@ -38,6 +40,8 @@ class OutcomeMLP(nn.Module):
         last.weight *= factor[:, None]
         last.bias *= factor
         self.head.weight /= factor
+        if taps := taps_of(self):
+            taps.weight_at(self.get_parameter("tap_weight"), taps.head_site)[:, : len(factor)] /= factor
 
 
 class OutcomeLSTM(nn.Module):

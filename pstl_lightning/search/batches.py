@@ -110,13 +110,13 @@ class Batch:
     index: int
     size: int
     copy: int = 0
-    held_out: bool = False
+    validation: bool = False
 
     @classmethod
-    def of(cls, data: Any, index: int, copy: int = 0, held_out: bool = False) -> "Batch":
+    def of(cls, data: Any, index: int, copy: int = 0, validation: bool = False) -> "Batch":
         """Take the number of samples from the first tensor, as Lightning's logging does."""
         size = next((len(tensor) for tensor in tensors_in(data) if tensor.ndim), None)
-        return cls(data, index, _length(data) if size is None else size, copy, held_out)
+        return cls(data, index, _length(data) if size is None else size, copy, validation)
 
     def head(self, size: int) -> "Batch":
         """Return the first samples. Not every fitness accepts the result."""
@@ -141,15 +141,15 @@ def _length(data: Any) -> int:
 class Batches:
     """The unaugmented data. Batches are kept until the budget is spent; the rest stream from the loader."""
 
-    def __init__(self, loader: Loader, budget: Budget, held_out: bool = False, shown: bool = False) -> None:
-        self._loader, self._held_out = loader, held_out
+    def __init__(self, loader: Loader, budget: Budget, validation: bool = False, shown: bool = False) -> None:
+        self._loader, self._validation = loader, validation
         self.kept: list[Batch] = []
         self.sizes: dict[int, int] = {}
         """The number of samples in each batch that counts, by its index."""
         self.checksum = 0.0
         """Equal for equal data in any order, within rounding."""
         for index, data in enumerate(tracked(loader(0), "Loading batches", shown=shown)):
-            batch, tensors = Batch.of(data, index, 0, held_out), tensors_in(data)
+            batch, tensors = Batch.of(data, index, 0, validation), tensors_in(data)
             if len(self.kept) == index and budget.take(sum(tensor.nbytes for tensor in tensors)):
                 self.kept.append(batch)
             self.sizes[index] = batch.size
@@ -168,7 +168,7 @@ class Batches:
             streamed = set(list(self.sizes)[len(self.kept) :])
             for index, data in enumerate(self._loader(0)):
                 if index in streamed:
-                    yield Batch.of(data, index, 0, self._held_out)
+                    yield Batch.of(data, index, 0, self._validation)
 
     @property
     def first(self) -> Batch:

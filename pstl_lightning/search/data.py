@@ -1,6 +1,6 @@
 """A search's training and validation data: seeded, and the same on every rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -22,12 +22,9 @@ class SearchData:
         seed: int,
         budget: Budget,
         ranks: Ranks,
-        on: torch.device,
     ) -> None:
         self._train, self._validation, self._seed = train, validation, seed
-        self._budget, self._ranks, self._device = budget, ranks, on
-        self.sources: Sequence[int] | None = None
-        """Which sample of the data set each training sample is, if a sampler repeats some."""
+        self._budget, self._ranks = budget, ranks
         # Half the budget at most, so that large data still leaves room for activations.
         share = Budget(half := budget.left // 2)
         self.train = self._load(train, share, "training")
@@ -36,7 +33,7 @@ class SearchData:
             raise InputError("The training loader gave no batch. Give the search at least one sample.")
 
     def validation(self) -> Batches | None:
-        """Load the held-out data."""
+        """Load the validation data."""
         batches = self._load(self._validation, self._budget, "validation") if self._validation else None
         return batches if batches and batches.count else None
 
@@ -55,7 +52,7 @@ class SearchData:
 
     def _load(self, loader: Loader, budget: Budget, kind: str) -> Batches:
         batches = Batches(partial(self._seeded, loader), budget, kind != "training", self._ranks.is_first)
-        if not self._ranks.agree(batches.checksum, self._device):
+        if not self._ranks.agree(batches.checksum):
             raise InputError(
                 f"The ranks hold different {kind} data. The search shares the work itself: "
                 "give every rank the whole data set, with the same split."

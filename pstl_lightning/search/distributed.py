@@ -1,5 +1,6 @@
 """Sharing work among processes. Every rank holds all the data and the same weights."""
 
+import math
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -61,9 +62,7 @@ class Ranks:
             return moved.to(tensor.device)
         return tensor
 
-    def agree(self, value: float, device: torch.device) -> bool:
+    def agree(self, value: float) -> bool:
         """Tell whether every rank holds ``value``, within rounding."""
-        if self.size == 1:
-            return True
-        values = self.gather(torch.tensor([value], dtype=torch.float64, device=device), self.size)
-        return bool(torch.allclose(values, values[0], rtol=1e-6, atol=1e-3))
+        values = self.collect(value)
+        return all(math.isclose(own, values[0], rel_tol=1e-6, abs_tol=1e-3) for own in values)

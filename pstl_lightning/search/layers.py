@@ -21,6 +21,8 @@ from pstl_lightning.search.replay.trace import map_arguments, returned_tensors
 
 Plain = nn.Linear | nn.Conv1d | nn.Conv2d
 Hook = Callable[[Tensor, Tensor], Tensor | None]
+MOST_LAYERS = 8
+"""How many layers can take steps together."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,15 @@ class Layer:
 def names_of(layers: list[Layer]) -> list[str]:
     """Return the searched parameters of some layers."""
     return [name for layer in layers for name in layer.names]
+
+
+def too_many(names: list[str]) -> InputError:
+    """Return the refusal of patterns that match more layers than can move together."""
+    return InputError(
+        f"parameters matches {len(names)} layers ({names[0]} to {names[-1]}), and Subspace moves up to "
+        f"{MOST_LAYERS} together, or taps and their head. Match fewer; or use Subspace(layers=N) for "
+        "the last N, or Greedy() for all. To draw on every layer, use add_taps and leave parameters out."
+    )
 
 
 def _hooked(module: nn.Module, hook: Hook) -> Any:

@@ -2,27 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.messages import tracked
+from pstl_lightning.readout.metric_shift import best_shift
 from pstl_lightning.search.batches import Batch, Batches
+from pstl_lightning.search.bypass import Bypass
 from pstl_lightning.search.dataset_metric import DatasetMetric
-from pstl_lightning.search.head import Bypass, Head, OfOutputs
+from pstl_lightning.search.head import Head
+from pstl_lightning.search.head_replay import HeadReplays, OfOutputs
 from pstl_lightning.search.layers import find_layers
 from pstl_lightning.search.problem import Problem
-from pstl_lightning.search.strategy import Evidence, Findings, Outcome, Search
-
-_STRENGTHS = torch.arange(0, 1.6, 0.25)
-_STEPS = torch.tensor([0, -0.2, 0.2, -0.5, 0.5, -1, 1])
-_MOST_REFINED = 16
-"""With more outputs, a shift of its own for each would fit noise."""
+from pstl_lightning.search.strategy import Findings, HeadOutputs, Outcome, Search
 
 
 @dataclass(frozen=True)
@@ -70,18 +67,18 @@ class MetricSearch(Search):
 
     def _follow(self) -> dict[str, Any]:
         problem, metric = self._problem, self._objective.metric
-        evidence = self._inner.evidence() or self._own_head()
-        head = evidence and evidence.head
+        solved = self._inner.head_outputs() or self._own_head()
+        head = solved and solved.head
         name = head and (head.bias or (head.taps and f"{head.prefix}tap_bias"))
-        if evidence is None or not isinstance(name, str):
+        if solved is None or not isinstance(name, str):
             problem.note(
                 "The metric was not followed, since the search moves no final linear layer with a bias."
             )
             return self.shift
-        if evidence.outputs is None:
+        if solved.evidence is None:
             self._validation = self._validation or problem.data.validation()
-        batches = self._validation if evidence.outputs is None and self._validation else problem.train
-        predictions = _Predictions(problem, evidence, self._objective, batches)
+        batches = self._validation if solved.evidence is None and self._validation else problem.train
+        predictions = _Predictions(problem, solved, self._objective, batches)
         self._offsets, before, after = best_shift(predictions.outputs, predictions.gains)
         if not math.isfinite(before):
             raise InputError("The metric is NaN on the held-out predictions. Give it samples of every class.")
@@ -97,19 +94,22 @@ class MetricSearch(Search):
             "after": sign * after,
         }
 
-    def _own_head(self) -> Evidence | None:
+    def _own_head(self) -> HeadOutputs | None:
         last = find_layers(self._problem, self._problem.train.first)[-1]
         if not isinstance(last.module, nn.Linear) or len(last.output_shape) != 2:
             return None
         head = Head(last.module, last.output_shape[1], last.weight, last.bias)
-        return Evidence(head, None, Bypass(self._problem, head))
+        return HeadOutputs(head, Bypass(self._problem, head))
+
+    def head_outputs(self) -> HeadOutputs | None:
+        return self._inner.head_outputs()
 
     def epoch(self, problem: Problem) -> Iterator[Batch]:
-        evidence = self._inner.evidence()
+        solved = self._inner.head_outputs()
         for batch in self._inner.epoch(problem):
             # Such a search replays its own, unshifted outputs.
-            if evidence and evidence.outputs is not None and self._offsets is not None:
-                with evidence.head.giving(self._offsets.to(problem.device).expand(batch.size, -1), keep=1.0):
+            if solved and solved.replays and self._offsets is not None:
+                with solved.head.giving(self._offsets.to(problem.device), keep=1.0):
                     yield batch
             else:
                 yield batch
@@ -133,26 +133,26 @@ class MetricSearch(Search):
 class _Predictions:
     """The predictions for some data under shifts of its outputs. Each rank holds a share of the batches."""
 
-    def __init__(self, problem: Problem, evidence: Evidence, objective: Objective, batches: Batches) -> None:
-        self._problem, self._objective = problem, objective
+    def __init__(self, problem: Problem, solved: HeadOutputs, objective: Objective, batches: Batches) -> None:
+        self._problem = problem
+        self._objective = objective
         self._functions: dict[int, tuple[OfOutputs, Tensor]] = {}
         self._targets: dict[int, Tensor] = {}
-        head, start, traceable = evidence.head, 0, False
-        for batch in tracked(batches, "Predicting", batches.count, problem.ranks.is_first):
-            rows = slice(start, start := start + batch.size)
+        replays = HeadReplays(problem, solved.head, solved.bypass, self._predict)
+        known = solved.evidence and solved.evidence.outputs.to(problem.device).split(
+            [*batches.sizes.values()]
+        )
+        for position, batch in enumerate(
+            tracked(batches, "Predicting", batches.count, problem.ranks.is_first)
+        ):
             if batch.index % problem.ranks.size != problem.ranks.rank:
                 continue
-            with nullcontext() if evidence.outputs is None else evidence.bypass.skipping(batch):
-                function, _, own = head.trace(self._predict, batch, problem.device)
-            outputs = (
-                own[0].float() if evidence.outputs is None else evidence.outputs[rows].to(problem.device)
-            )
-            if function and not self._functions:  # Part of the code may run where torch calls cannot be seen.
-                with suppress(RuntimeError):
-                    real = evidence.bypass.function(self._predict, batch)(-outputs[None]).float()
-                    traceable = real.allclose(function(-outputs[None]).float(), 0.02, 1e-3)
-            function = function if function and traceable else evidence.bypass.function(self._predict, batch)
-            self._functions[batch.index] = function, outputs
+            with solved.bypass.giving(batch, known[position]) if known else nullcontext():
+                replay = replays.record(batch)
+            outputs = replay.outputs[0].float().flatten(0, -2) if not known else known[position]
+            if replays.traced is None:
+                replay = replays.check(batch, replay, len(outputs))
+            self._functions[batch.index] = replay.function, outputs
         self.outputs = self._joined({index: own for index, (_, own) in self._functions.items()}, 0)
         self._all_targets = self._joined(self._targets, 0)
 
@@ -180,41 +180,3 @@ class _Predictions:
         return torch.tensor(
             [gain(own[rows], self._all_targets[rows]) for own in predictions], dtype=torch.float64
         )
-
-
-def best_shift(outputs: Tensor, gains: Callable[..., Tensor]) -> tuple[Tensor, float, float]:
-    """Return a shift for each output, and the gain without and with it.
-
-    A loss favours common classes, and most metrics do not. So it first tries taking away a multiple of the
-    log of each class's share (Menon et al., 2021): one number, which little data can tell. It then moves each
-    output on its own, if what either half of the samples asks for helps the other half too.
-    """
-    shares = outputs.softmax(1).mean(0).clamp_min(1e-6).log()
-    directions = [
-        -outputs.sigmoid().mean(0).logit(1e-6),
-        *([shares.mean() - shares] * (outputs.shape[1] > 1)),
-    ]
-    lines = torch.stack([_STRENGTHS[:, None] * direction for direction in reversed(directions)])
-    found = gains(lines.flatten(0, 1)).view(len(lines), -1)
-    before = float(found[0, 0])
-    # The metric is a noisy staircase, so a strength is judged together with its neighbours.
-    padded = F.pad(found[None], (1, 1), "replicate")[0]
-    smooth = (padded[:, :-2] + 2 * found + padded[:, 2:]).where(found > before, -math.inf)
-    shift = lines.flatten(0, 1)[smooth.argmax()]
-    if outputs.shape[1] <= _MOST_REFINED:
-        sizes = outputs.std(0, correction=0).diag()
-
-        def refined(half: int | None) -> Tensor:
-            best = shift
-            for size in sizes:
-                tried = best + _STEPS[:, None] * size
-                best = tried[gains(tried, half).argmax()]
-            return best
-
-        def helps(half: int) -> bool:
-            plain, other = gains(torch.stack([shift, refined(1 - half)]), half)
-            return bool(other > plain + 0.01 * plain.abs())
-
-        if helps(0) and helps(1):
-            shift = refined(None)
-    return shift, before, float(gains(shift[None])[0])

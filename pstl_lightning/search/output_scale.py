@@ -7,6 +7,7 @@ Scaling removes that prize and leaves a classifier's decisions as they were.
 import numpy as np
 from torch import Tensor
 
+from pstl_lightning.readout.calibration import best_factor
 from pstl_lightning.search.layers import Layer
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.replay.cache import ReplayCache
@@ -29,8 +30,4 @@ def best_scale(problem: Problem, layer: Layer) -> tuple[float, float]:
         values = replays.per_candidate(
             problem.train, lambda at: scaled(problem, layer, factors[at]), len(factors)
         )
-    scores = values.cpu().double().mean(1).tolist()
-    best = 0
-    for position, score in enumerate(scores):
-        best = position if beats(score, scores[best]) else best
-    return factors[best], scores[best]
+    return best_factor(factors, values.cpu().double().mean(1).tolist(), beats)

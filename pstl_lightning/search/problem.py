@@ -10,9 +10,11 @@ from torch.nn.parameter import is_lazy
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.messages import tracked
+from pstl_lightning.readout import Targets
 from pstl_lightning.search.batches import Batch, Batches, Budget, Loader
 from pstl_lightning.search.data import SearchData
 from pstl_lightning.search.distributed import Ranks
+from pstl_lightning.search.origins import Origins
 from pstl_lightning.search.parameters import SearchedParameters
 from pstl_lightning.search.sandbox import Sandbox
 
@@ -39,6 +41,8 @@ class Problem:
         incremental: Whether cached activations may be reused.
         cache_bytes: The most that cached batches and activations may take.
         ranks: The processes that share the work.
+        targets: From a batch's data to what the head should give, for a fitness that is their usual loss.
+        origins: Which items of the data set the training samples are.
     """
 
     def __init__(
@@ -54,10 +58,14 @@ class Problem:
         incremental: bool = True,
         cache_bytes: int = 2**30,
         ranks: Ranks | None = None,
+        targets: Callable[[Any], Targets | None] | None = None,
+        origins: Origins | None = None,
     ) -> None:
         self.network, self._fitness, self.seed, self.incremental = network, fitness, seed, incremental
         self.parameters = SearchedParameters(network, parameters)
         self.exhaustive = exhaustive
+        self.targets = targets
+        self.origins = origins
         self.trying, self.commit = self.parameters.trying, self.parameters.commit
         self.device = next(iter(self.parameters.values())).device
         self.ranks, self.budget = ranks or Ranks(), Budget(cache_bytes)
@@ -65,7 +73,7 @@ class Problem:
         self.sandbox = Sandbox(network, seed, self.device)
         self.scoring = self.sandbox.scoring
         with self.scoring():
-            self.data = SearchData(train, validation, seed, self.budget, self.ranks, self.device)
+            self.data = SearchData(train, validation, seed, self.budget, self.ranks)
             self.train = self.data.train
             if any(map(is_lazy, (*network.parameters(), *network.buffers()))):
                 self.fitness(self.train.first)
@@ -135,5 +143,4 @@ class Problem:
 
 def total(value: Tensor, batch: Batch) -> Tensor:
     """Return a batch's fitness summed over its samples, in a precision at which order does not matter."""
-    precise = torch.float32 if value.device.type == "mps" else torch.float64
-    return value.to(precise).mean() * batch.size
+    return value.cpu().double().mean() * batch.size

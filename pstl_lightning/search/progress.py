@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.readout import Evidence
 from pstl_lightning.search.batches import map_tensors
 from pstl_lightning.search.metric_search import MetricSearch, Objective
 from pstl_lightning.search.problem import Problem
@@ -32,6 +33,8 @@ class Progress:
         self._saved: dict[str, Any] = {}
         self._live: tuple[Problem, Search] | None = None
         self._mark: float | None = None
+        self.evidence: Evidence | None = None
+        """It is about single samples, so it stays out of checkpoints."""
 
     def start(self, problem: Problem, metric: Objective | None = None) -> None:
         """Begin, or continue from the loaded state. A ``metric`` is followed after each generation."""
@@ -76,8 +79,10 @@ class Progress:
             outcome = search.advance(len(self.history))
             entry = {name: value for name, value in asdict(outcome).items() if value is not None}
             self.history.append({"generation": len(self.history), **entry})
+            solved = search.head_outputs()
+            self.evidence = solved.evidence if solved else None
             self._mark = None
-            self._mark = _probe(problem) if may_drift and not search.finished else None
+            self._mark = _sample_fitness(problem) if may_drift and not search.finished else None
         return outcome
 
     def stop(self) -> None:
@@ -141,7 +146,7 @@ class Progress:
                 )
 
 
-def _probe(problem: Problem) -> float:
+def _sample_fitness(problem: Problem) -> float:
     # On a GPU, an index past the end of a shortened batch is an error that nothing recovers from.
     if problem.device.type == "cpu":
         with suppress(Exception):  # users' code that needs a whole batch can fail in any way
@@ -151,6 +156,6 @@ def _probe(problem: Problem) -> float:
 
 def _drifted(problem: Problem, before: float) -> bool:
     """Rank 0 decides: a rank that refilled its caches alone would leave the others waiting."""
-    now = _probe(problem)
+    now = _sample_fitness(problem)
     same = math.isclose(now, before, rel_tol=1e-6) or (math.isnan(now) and math.isnan(before))
     return not problem.ranks.same(torch.tensor(int(same), device=problem.device))

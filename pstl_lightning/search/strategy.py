@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from pstl_lightning.errors import listed
 from pstl_lightning.networks.taps import is_tap
+from pstl_lightning.readout import Evidence
 from pstl_lightning.search.batches import Batch
-from pstl_lightning.search.head import Bypass, Head
+from pstl_lightning.search.bypass import Bypass
+from pstl_lightning.search.head import Head
 from pstl_lightning.search.problem import Problem
 
 MARGIN = 1e-4
@@ -40,7 +41,7 @@ class Outcome:
     candidates: int
     val_fitness: float | None = None
     metric: float | None = None
-    """A ``DatasetMetric``'s value on held-out outputs."""
+    """A ``DatasetMetric``'s value on cross-validated or validation outputs."""
 
 
 @dataclass
@@ -51,16 +52,18 @@ class Findings:
     rebuilt: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     calibrated: bool = False
-    """Whether leave-one-out evidence chose the scale of the outputs."""
+    """Whether cross-validation chose the scale of the outputs."""
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Each training sample's ``outputs`` at the ``head``, from a fit that did not see it; if any."""
+class HeadOutputs:
+    """The training samples' cross-validated outputs at the ``head``, if the search has any."""
 
     head: Head
-    outputs: Tensor | None
     bypass: Bypass
+    evidence: Evidence | None = None
+    replays: bool = False
+    """Whether the search's ``epoch`` gives the head stored outputs, in place of running the network."""
 
 
 def announce(
@@ -116,8 +119,8 @@ class Search(ABC):
     def advance(self, generation: int) -> Outcome:
         """Run one generation, counted from 0. If it raises, the network and the state are as they were."""
 
-    def evidence(self) -> "Evidence | None":
-        """Return held-out outputs for the training samples, if the search has them."""
+    def head_outputs(self) -> HeadOutputs | None:
+        """Return the head that the search has solved for, with the evidence for it."""
         return None
 
     def epoch(self, problem: Problem) -> Iterator[Batch]:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from pstl_lightning.readout import Targets
+
 
 class Answers(NamedTuple):
     """A network's outputs for some labelled samples, on the CPU."""
@@ -45,6 +47,10 @@ class Task(nn.Module, ABC):
         """Return the (samples,) losses of (samples, outputs)."""
 
     @abstractmethod
+    def readout_targets(self, targets: Tensor) -> Targets | None:
+        """Return the targets in the form whose own loss is :meth:`loss`, or None if there is none."""
+
+    @abstractmethod
     def scores(self, answers: Answers, testing: bool) -> dict[str, Tensor]:
         """Return the values to log, by name. A test has more of them than a validation."""
 
@@ -62,6 +68,10 @@ class Task(nn.Module, ABC):
     def followed_metric(self) -> Callable[[Tensor, Tensor], Tensor] | None:
         """Return the headline as a function of all outputs and targets, unless the loss already serves it."""
         return None
+
+    def calibration(self, answers: Answers) -> float:
+        """Return the factor on the outputs that makes their probabilities true, from unseen samples."""
+        return 1.0
 
     def count_outputs(self, targets: Tensor) -> int:
         """Return how many outputs these targets call for. By default each column is one."""

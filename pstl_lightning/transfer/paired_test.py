@@ -9,9 +9,10 @@ from torch import Tensor
 
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.contracts import module_hooks, overridden
+from pstl_lightning.readout.evidence import worse_beyond_noise
 from pstl_lightning.search import DatasetMetric, Outcome, Problem, Search, Strategy
 from pstl_lightning.search.sample_fitness import SampleFitness
-from pstl_lightning.search.subspace.acceptance import held_out, worse_beyond_noise
+from pstl_lightning.search.validation import validation_batches
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer
 from pstl_lightning.transfer.trainers import scoring_trainer
@@ -47,7 +48,7 @@ class _Measure(Strategy, Search):
     values: Tensor | None = None
 
     def start(self, problem: Problem, state: dict[str, Any] | None = None) -> Search:
-        parts = [SampleFitness(problem)(batch) for batch in held_out(problem, needed=False) or ()]
+        parts = [SampleFitness(problem)(batch) for batch in validation_batches(problem, needed=False) or ()]
         # A batch's one number comes as a view that repeats it.
         if sum(map(len, parts)) > 1 and all(len(part) == 1 or part.stride(0) for part in parts):
             self.values = torch.cat(parts).float().cpu()

@@ -102,7 +102,7 @@ def test_only_matching_unfrozen_parameters_change(strategy):
 
 
 def test_a_pattern_that_matches_nothing_is_refused_with_the_names_to_use():
-    with pytest.raises(InputError, match=r"'haed\*' matches no parameter.*network.0.weight"):
+    with pytest.raises(InputError, match=r"'haed\*' matches no parameter.*network.10.weight"):
         fit(Classifier(), ParameterSearch(parameters=["network.*", "haed*"]))
 
 

@@ -157,7 +157,10 @@ def test_batches_may_use_different_heads(incremental):
 
     module = Tasks(mlp())
     module.other = nn.Linear(8, 3)
-    assert "network.1.weight" in fit(module, incremental=incremental)[0].summary()["changed"]
+    steps = Subspace(steps=2, population=4, samples=64, layers=2)
+    assert "network.1.weight" in fit(module, strategy=steps, incremental=incremental)[0].summary()["changed"]
+    solved = fit(module, epochs=1, incremental=incremental)[0].summary()["changed"]
+    assert {"network.3.weight", "other.weight"} <= set(solved)
 
 
 @pytest.mark.parametrize("strategy", [None, Greedy(population=2)])

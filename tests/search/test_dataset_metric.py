@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import classification
 
 from pstl_lightning import DatasetMetric, Greedy, InputError, ParameterSearch, Subspace, add_taps
-from tests.search.subspace.readout.test_search import fit, narrow
+from tests.search.readout.test_search import fit, narrow
 from tests.tapped_networks import logits
 from tests.toys import Classifier, blobs, differing, weights_of
 

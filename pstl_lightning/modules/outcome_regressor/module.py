@@ -1,6 +1,7 @@
 """The LightningModule of the health domain."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from pstl_lightning.modules.outcome_regressor.cpg_ranking import cpg_effects, wr
 from pstl_lightning.modules.outcome_regressor.export import from_betas
 from pstl_lightning.modules.outcome_regressor.network import OutcomeNetworkModule, Shape, health_data
 from pstl_lightning.networks.outcome_networks import OutcomeMLP
+from pstl_lightning.readout import Numbers
 from pstl_lightning.tasks.regression.task import Regression
 from pstl_lightning.tasks.task import Answers
 
@@ -115,6 +117,15 @@ class OutcomeRegressor(OutcomeNetworkModule):
         """Return each subject's share of the scaled MAE, to which a missing outcome adds nothing."""
         inputs, outcomes = batch
         return self.task.loss(self(inputs), outcomes)
+
+    def search_targets(self, batch: Sequence[Tensor]) -> Numbers:
+        """Return the outcomes as the head gives them: around each median, at unit spread."""
+        numbers = self.task.readout_targets(batch[1])
+        return replace(
+            numbers,
+            values=(numbers.values - self.median) / self.spread,
+            weights=numbers.weights * self.spread,
+        )
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         loss = self.search_fitness(batch).mean()

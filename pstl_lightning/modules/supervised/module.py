@@ -18,7 +18,6 @@ from pstl_lightning.datamodules.class_names import match_classes
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import training_loader
 from pstl_lightning.modules.learning_rates import check_rates
-from pstl_lightning.modules.supervised.calibration import fit_scale, scale_outputs
 from pstl_lightning.modules.supervised.linear_probe import probe
 from pstl_lightning.modules.supervised.schedule import LEARNING_RATES, InverseSquareRoot, OneCycle
 from pstl_lightning.modules.supervised.scoring import (
@@ -28,9 +27,10 @@ from pstl_lightning.modules.supervised.scoring import (
     names_of,
     targets_of,
 )
-from pstl_lightning.networks.heads import select_outputs
+from pstl_lightning.networks.heads import scale_outputs, select_outputs
 from pstl_lightning.networks.taps import taps_of, without_idle_taps
 from pstl_lightning.packages import defines
+from pstl_lightning.readout import Targets
 from pstl_lightning.search import DatasetMetric
 from pstl_lightning.seeding import derive_seed, run_seed, seeded
 from pstl_lightning.tasks.task import Task
@@ -183,6 +183,9 @@ class SupervisedModule(TransferModule, ABC):
         """Return the task's loss for each sample."""
         return self.task.loss(self(batch[0]), batch[1])
 
+    def search_targets(self, batch: Sequence[Tensor]) -> Targets | None:
+        return self.task.readout_targets(batch[1])
+
     def search_metric(self) -> DatasetMetric | None:
         """Return ``metric``, unless the loss already serves it."""
         metric = self.task.followed_metric()
@@ -192,10 +195,10 @@ class SupervisedModule(TransferModule, ABC):
         return DatasetMetric(metric, lambda module, batch: (module(batch[0]), batch[1]), maximize=maximize)
 
     def fit_probe(self, datamodule: LightningDataModule) -> None:
-        """Fit the output layer alone, by cross-validated logistic regression on augmentations."""
-        head = self.network.get_submodule(self.head_names[0].rpartition(".")[0])
-        scale = probe(self, head, datamodule.train_dataloader(), self.task.metric, self.task.weights)
-        self._cross_validated = self._head_weights(), scale
+        """Fit the output layer alone, as the search's readout would with no taps."""
+        head = self.head_names[0].rpartition(".")[0]
+        if probe(self, self.network, head, datamodule.train_dataloader(), self.task).method != "default":
+            self._cross_validated = self._head_weights(), 1.0
         self._learn_from(datamodule)
 
     def end_method(self, method: str, datamodule: LightningDataModule) -> bool:
@@ -208,7 +211,7 @@ class SupervisedModule(TransferModule, ABC):
                 return False
             self._prepare(datamodule)
             answers = self._score(_as_list(datamodule.val_dataloader())[0]).answers()
-            scale = fit_scale(answers.outputs, answers.targets)
+            scale = self.task.calibration(answers)
             self._remember(datamodule, "val")
         scale_outputs(self.network, self.head_names, scale)
         self._cross_validated = None

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from pstl_lightning.errors import InputError
-from pstl_lightning.search.layers import Layer, names_of
+from pstl_lightning.search.layers import MOST_LAYERS, Layer, names_of, too_many
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.replay.recorder import Tracer
 from pstl_lightning.search.sample_fitness import SampleFitness
@@ -12,7 +11,7 @@ from pstl_lightning.search.sample_fitness import SampleFitness
 FEW_DIRECTIONS = 32
 """One number per candidate cannot steer many coefficients."""
 _WIDE_OUTPUTS, _MANY_COEFFICIENTS, _MOST_NOISE = 1024, 4096, 2**22
-_MOST_LAYERS, _DEEP = 8, 10
+_DEEP = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class LastLayers:
         """Choose among the searched ``layers``."""
         matrices = [layer for layer in layers if problem.parameters[layer.weight].ndim > 1]
         every = problem.exhaustive and self.count is None
-        if every and len(layers) > _MOST_LAYERS:
+        if every and len(layers) > MOST_LAYERS:
             raise too_many([layer.weight for layer in layers])
         moving = layers if every else (matrices or layers)[-(self.count or 2) :]
         if prod(moving[-1].output_shape) > _MOST_NOISE:
@@ -52,15 +51,6 @@ class LastLayers:
             moving = moving[1:]
         trace = Tracer(problem, problem.fitness, names_of(moving))(problem.train.first)
         return Selection(layers, moving, objection, trace.obstacle is None)
-
-
-def too_many(names: list[str]) -> InputError:
-    """Return the refusal of patterns that match more layers than can move together."""
-    return InputError(
-        f"parameters matches {len(names)} layers ({names[0]} to {names[-1]}), and Subspace moves up to "
-        f"{_MOST_LAYERS} together, or taps and their head. Match fewer; or use Subspace(layers=N) for "
-        "the last N, or Greedy() for all. To draw on every layer, use add_taps and leave parameters out."
-    )
 
 
 def _too_wide(layer: Layer, by_sample: bool) -> bool:

@@ -2,7 +2,7 @@
 
 A source trained on few or unlike images can have worse filters than the target's unlabelled patches give.
 Each proposal's features are judged by leave-one-out kernel regression, which has a closed form, so that
-every training sample serves as held-out evidence.
+every training sample serves as evidence.
 """
 
 import math
@@ -12,20 +12,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pstl_lightning.readout.ridge import Spectrum
 from pstl_lightning.search.batches import Batch, grouped
+from pstl_lightning.search.bypass import Bypass
+from pstl_lightning.search.distributed import Ranks
+from pstl_lightning.search.head import Head
+from pstl_lightning.search.head_replay import HeadReplays
 from pstl_lightning.search.layers import Layer
-from pstl_lightning.search.problem import Fitness, Problem
+from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.randomness import generator
-from pstl_lightning.search.replay.recorder import Tracer
+from pstl_lightning.search.readout.groups import known_groups
+from pstl_lightning.search.readout.head_fitness import HeadFitness, Part
+from pstl_lightning.search.readout.targets import find_targets
 from pstl_lightning.search.sample_fitness import SampleFitness
 from pstl_lightning.search.subspace.basis import REACH, smooth
 from pstl_lightning.search.subspace.layer_selection import Selection
 from pstl_lightning.search.subspace.parameterization import Span
-from pstl_lightning.search.subspace.perturbed_batch import CachedBatch, shows_layers
 from pstl_lightning.search.subspace.starts import Proposal, Start
 
 _MOST_CONVOLUTIONS, _MOST_OUTPUTS, _MOST_FEATURES, _MOST_PATCH = 4, 256, 2**15, 2400
 _LEAST_SAMPLES, _SAMPLES, _PATCHES = 20, 1000, 6000
+_PENALTY = 0.3
 _SURE = 1.0
 """Standard errors by which a proposal has to beat the trained layers. More would miss gains of 5 points."""
 
@@ -44,12 +51,13 @@ def _propose(problem: Problem, layers: list[Layer], dense: list[Layer]) -> Propo
     batches = next(grouped(problem.train, _SAMPLES))
     if not _is_shallow(problem, convolutions, dense) or sum(batch.size for batch in batches) < _LEAST_SAMPLES:
         return Proposal()
-    targets = _wanted_outputs(problem, SampleFitness(problem), dense[-1], batches)
+    targets = _responses(problem, dense[-1], batches)
     if targets is None:
         return Proposal()
+    groups = known_groups(problem, [(batch.index, batch.size) for batch in batches])
 
     def errors(inputs: Tensor, layer: Layer) -> Tensor:
-        return _held_out_errors(smooth(inputs, layer.grid), targets)
+        return _cross_validated_errors(smooth(inputs, layer.grid), targets, groups)
 
     # What the trained dense layers know counts for the source too.
     trained = zip(_inputs(problem, dense, batches), dense, strict=True)
@@ -110,38 +118,33 @@ def _is_shallow(problem: Problem, convolutions: list[Layer], dense: list[Layer])
     )
 
 
-def _wanted_outputs(problem: Problem, fitness: Fitness, head: Layer, batches: list[Batch]) -> Tensor | None:
-    """Return where each sample's fitness pulls outputs of zero. For a classifier that is its label."""
-    width, features = head.output_shape[1], problem.parameters[head.weight].shape[1]
-    probes = torch.eye(width, device=problem.device)
-    zeros = {name: torch.zeros_like(problem.parameters[name]) for name in head.names}
-    tracer, pulls = Tracer(problem, fitness, head.names), []
-    with problem.trying(zeros):
-        span = Span(problem, head, probes.new_zeros(features, 1), probes.new_zeros(features))
-        for batch in batches:
-            if not shows_layers(trace := tracer(batch), [head], batch.size):
-                return None
-            noises = torch.cat([probes, -probes])[:, None].expand(-1, batch.size, -1)
-            values, _ = CachedBatch(problem, [span], trace, batch.size).perturb(
-                [probes.new_zeros(span.shape)], 0, noises
-            )
-            pulls.append((values[width:] - values[:width]).T)
-    targets = torch.cat(pulls).nan_to_num(0, 0, 0)
-    return targets - targets.mean(0)
+def _responses(problem: Problem, layer: Layer, batches: list[Batch]) -> Tensor | None:
+    """Return what the fitness asks of each sample, centred. For a classifier that is its label."""
+    assert layer.module is not None
+    head = Head(layer.module, layer.output_shape[1], layer.weight, layer.bias)
+    replays = HeadReplays(problem, head, Bypass(problem, head), SampleFitness(problem))
+    parts = []
+    for batch in batches:
+        replay = replays.record(batch)
+        if [len(outputs) for outputs in replay.outputs] != [batch.size]:
+            return None
+        parts.append(Part(batch.size, batch.size, batch.size, replay.function))
+    targets, _ = find_targets(HeadFitness(parts, head.outputs, problem.device, Ranks()), problem.seed)
+    responses = targets.responses().nan_to_num(0, 0, 0)
+    return responses - responses.mean(0)
 
 
-def _held_out_errors(features: Tensor, targets: Tensor) -> Tensor:
+def _cross_validated_errors(features: Tensor, targets: Tensor, groups: Tensor) -> Tensor:
     """Return each sample's error when left out of a ridge regression with a ReLU layer's kernel."""
     features = features - features.mean(0)
-    products = (features @ features.T).cpu().double()
+    products = (features @ features.T).cpu()
     lengths = products.diag().sqrt().clamp_min(1e-12)
     lengths = lengths[:, None] * lengths
     cosines = (products / lengths).clamp(-1, 1)
     kernel = lengths * ((1 - cosines.square()).sqrt() + (math.pi - cosines.acos()) * cosines)
-    kernel = kernel / kernel.diag().mean()
-    inverse = torch.linalg.inv_ex(kernel + 0.3 * torch.eye(len(kernel))).inverse.to(targets)
-    errors: Tensor = (inverse @ targets / inverse.diag()[:, None]).square().sum(1)
-    return errors
+    kernel = (kernel / kernel.diag().mean()).nan_to_num(0, 0, 0)
+    spectrum = Spectrum(features, groups, intercept=False, kernel=kernel)
+    return spectrum.residuals(targets, torch.tensor([_PENALTY]))[0].square().sum(1)
 
 
 def _filters_from_patches(

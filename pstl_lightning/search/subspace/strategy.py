@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -10,22 +11,21 @@ from torch import Tensor
 
 from pstl_lightning.errors import require_at_least
 from pstl_lightning.search.batches import Batch
-from pstl_lightning.search.head import Head
 from pstl_lightning.search.layers import find_layers, names_of
 from pstl_lightning.search.problem import Problem
+from pstl_lightning.search.readout import Readout, Unsolvable
+from pstl_lightning.search.readout.heads import has_taps, output_layers
 from pstl_lightning.search.replay.cache import ReplayCache
 from pstl_lightning.search.sample_fitness import SampleFitness
 from pstl_lightning.search.strategy import Findings, Outcome, Search, Strategy, announce
-from pstl_lightning.search.subspace.acceptance import AcceptanceTest, held_out
+from pstl_lightning.search.subspace.acceptance import AcceptanceTest
 from pstl_lightning.search.subspace.adam import Adam
 from pstl_lightning.search.subspace.layer_groups import MirroredNoise, Spans
 from pstl_lightning.search.subspace.layer_selection import LastLayers, Selection
 from pstl_lightning.search.subspace.parameterization import weights_at
 from pstl_lightning.search.subspace.patch_filters import PatchFilters
-from pstl_lightning.search.subspace.readout.heads import own_head, tapped_head
-from pstl_lightning.search.subspace.readout.search import ReadoutSearch, Solved
-from pstl_lightning.search.subspace.readout.single_pass import Unsolvable
 from pstl_lightning.search.subspace.starts import Proposal, ScaledOutput, Start, first_proposal
+from pstl_lightning.search.validation import validation_batches
 
 _PATIENCE = 10
 """The generations in a row that may be turned down before the search stops."""
@@ -38,8 +38,8 @@ _LOGGED_SAMPLES = 2048
 class Subspace(Strategy):
     """Solve for the taps and the head, or else step on the last layers, with forward passes only.
 
-    With taps, or a linear head that moves alone, it reads the data once, fits by regression, judges by
-    leave-one-out fitness and stops. Otherwise it follows slopes that mirrored noise measures, and validation
+    With taps, or linear heads that move alone, it hands over to :class:`Readout`, which reads the data once
+    and stops. Otherwise it follows slopes that mirrored noise measures, and validation
     data judges. The options from ``population`` to ``samples``, but for ``layers``, shape those steps.
 
     Example::
@@ -61,7 +61,7 @@ class Subspace(Strategy):
         samples: Augmented copies of the training data are cached until there are this many samples, or as
             few as a quarter of that if 20 copies hold fewer.
         rebuild: Let filters made from the target's patches replace those of a shallow network, if
-            held-out evidence favours them.
+            cross-validation favours them.
         copies: How many augmented copies are read for taps or a lone head. Default: enough for 700 samples,
             and at most 8.
     """
@@ -93,31 +93,36 @@ class Subspace(Strategy):
 
     def start(self, problem: Problem, state: dict[str, Any] | None = None) -> Search:
         """Begin or continue a search."""
-        if state and "outcome" in state:
-            return Solved(state)
+        readout = Readout(self.copies)
         if state and "plan" in state:
             return _SubspaceSearch(self, problem, state)
-        if (
-            self.layers in (None, 1)
-            and (head := tapped_head(problem))
-            and (search := self._solving(problem, head))
-        ):
-            return search
+        if state:
+            return readout.start(problem, state)
+        if self.layers in (None, 1) and has_taps(problem):
+            try:
+                return readout.start(problem)
+            except Unsolvable as unsolvable:
+                problem.note(f"The taps stay as they are, because {unsolvable.reason}.")
         problem.leave_out_unscored(problem.train, leading=True)
         selection = self.selector().select(problem, find_layers(problem, problem.train.first))
         proposal = first_proposal(self.starts(), problem, selection)
-        head = None if proposal.weights else own_head(problem, selection)
-        if head and (search := self._solving(problem, head)):
-            return search
-        return _SubspaceSearch(self, problem, None, _Plan.make(problem, selection, proposal, self.samples))
+        if not proposal.weights and self._moves_heads_alone(problem, selection):
+            with suppress(Unsolvable):
+                return readout.solve_for(problem, output_layers(problem, selection.moving[-1]))
+        course = _Course.make(problem, selection, proposal, self.samples)
+        return _SubspaceSearch(self, problem, None, course)
 
-    def _solving(self, problem: Problem, head: Head) -> Search | None:
-        try:
-            return ReadoutSearch(problem, head, self.copies)
-        except Unsolvable as reason:
-            if head.taps:
-                problem.note(f"The taps stay as they are, because {reason}.")
-            return None
+    def _moves_heads_alone(self, problem: Problem, selection: Selection) -> bool:
+        """Steps move the last layers to run, so of several heads they might miss some."""
+        if selection.objection and not selection.traceable:
+            return False
+        if len(selection.moving) == 1:
+            return True
+        heads = {head.weight for head in output_layers(problem, selection.moving[-1])}
+        chosen_by_user = problem.exhaustive or self.layers is not None
+        return len(heads) > 1 and (
+            not chosen_by_user or heads >= {layer.weight for layer in selection.moving}
+        )
 
     def starts(self) -> list[Start]:
         """Return the starting points to try, in order. If none offers weights, the given ones serve."""
@@ -133,7 +138,7 @@ class Subspace(Strategy):
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Course:
     """What the search moves, and from where. It holds tensors and primitives, for checkpoints."""
 
     moving: list[str]
@@ -146,7 +151,7 @@ class _Plan:
     """Of ``samples``, how many the augmented copies fill."""
 
     @classmethod
-    def make(cls, problem: Problem, chosen: Selection, proposal: Proposal, samples: int) -> "_Plan":
+    def make(cls, problem: Problem, chosen: Selection, proposal: Proposal, samples: int) -> "_Course":
         start = proposal.weights or ScaledOutput().propose(problem, chosen).weights
         weights = problem.parameters.copies(names_of(chosen.moving)) | start
         moving = [layer.weight for layer in chosen.moving]
@@ -173,19 +178,19 @@ class _SubspaceSearch(Search):
     """Each generation takes some steps and offers their running average to the acceptance test."""
 
     def __init__(
-        self, options: Subspace, problem: Problem, state: dict[str, Any] | None, made: _Plan | None = None
+        self, options: Subspace, problem: Problem, state: dict[str, Any] | None, made: _Course | None = None
     ) -> None:
         self._options, self._problem = options, problem
         problem.leave_out_unscored(problem.train)
         layers = find_layers(problem, problem.train.first)
-        plan = _Plan(**state["plan"]) if state else made
-        assert plan is not None
-        sizes = {name: tensor.numel() for name, tensor in plan.start.items()}
-        announce(problem, "Subspace", sizes, plan.rebuilt)
+        course = _Course(**state["plan"]) if state else made
+        assert course is not None
+        sizes = {name: tensor.numel() for name, tensor in course.start.items()}
+        announce(problem, "Subspace", sizes, course.rebuilt)
         self._idle: int = state.get("idle", 0) if state else 0
-        self._plan, self._layers = plan, [layer for layer in layers if layer.weight in plan.moving]
-        self._selection = Selection(layers, self._layers, plan.objection, plan.traceable)
-        self._validation, self._room = held_out(problem), problem.budget.left
+        self._course, self._layers = course, [layer for layer in layers if layer.weight in course.moving]
+        self._selection = Selection(layers, self._layers, course.objection, course.traceable)
+        self._validation, self._room = validation_batches(problem), problem.budget.left
         self._judged = (self._validation or problem.train).checksum
         self._spans: Spans = state["spans"] if state else {}
         self._fill_caches()
@@ -198,26 +203,28 @@ class _SubspaceSearch(Search):
             self._standing = self._stand(accepted=False)
             moves = (pair for group in self._groups for pair in group.moves.items())
             self._descents = {name: Adam.at_rest(move.shape, problem.device) for name, move in moves}
-        because = f", because {plan.objection}" if plan.objection else ""
-        problem.say(f"Subspace takes credit {self.findings().credit}{because}.")
+        if course.objection:
+            problem.say(
+                f"Each candidate gets one number, which steers few values, because {course.objection}."
+            )
 
     @property
     def finished(self) -> bool:
         return self._idle >= _PATIENCE
 
     def _fill_caches(self) -> None:
-        problem, plan = self._problem, self._plan
+        problem, course = self._problem, self._course
         problem.budget.left = self._room
         names = names_of(self._layers)
-        fitness = problem.fitness if plan.objection else SampleFitness(problem).exact
-        lenient = self._validation is not None and not plan.objection
+        fitness = problem.fitness if course.objection else SampleFitness(problem).exact
+        lenient = self._validation is not None and not course.objection
         self._test = self._options.acceptance(
             problem, fitness, self._validation or problem.train, names, lenient
         )
         self._training = ReplayCache(problem, problem.fitness, names)
-        with problem.trying(plan.start):
+        with problem.trying(course.start):
             self._groups = self._options.estimator().form(
-                problem, self._selection, self._spans, self._training, plan.share
+                problem, self._selection, self._spans, self._training, course.share
             )
 
     def _logged(self) -> Iterator[Batch]:
@@ -234,16 +241,16 @@ class _SubspaceSearch(Search):
         return _Standing(given, values, held, training, accepted)
 
     def advance(self, generation: int) -> Outcome:
-        problem, plan, standing = self._problem, self._plan, self._standing
+        problem, course, standing = self._problem, self._course, self._standing
         descents, proposal = dict(self._descents), dict[str, Tensor]()
-        with problem.trying(plan.start):
+        with problem.trying(course.start):
             for group in self._groups:
                 with problem.trying(proposal):
                     descents |= group.descend(generation, descents, problem.ranks.is_first)
                 proposal |= weights_at(
                     [*group.moves.values()], [descents[name].average for name in group.moves]
                 )
-            output = self._layers[-1].names if plan.traceable else []
+            output = self._layers[-1].names if course.traceable else []
             if verdict := self._test.choose(proposal, output, standing.given, standing.best):
                 proposal, values = verdict
                 training = held = float(values.mean())
@@ -256,13 +263,15 @@ class _SubspaceSearch(Search):
 
         change = ""
         if verdict:
-            problem.commit(plan.start | proposal)
-            rebuilt = plan.rebuilt and not self._standing.accepted
-            change = f"{', '.join(plan.rebuilt)}: rebuild" if rebuilt else f"{', '.join(plan.moving)}: move"
+            problem.commit(course.start | proposal)
+            rebuilt = course.rebuilt and not self._standing.accepted
+            change = (
+                f"{', '.join(course.rebuilt)}: rebuild" if rebuilt else f"{', '.join(course.moving)}: move"
+            )
         self._descents, self._standing, self._idle = descents, standing, 0 if verdict else self._idle + 1
         candidates = sum(group.steps * group.candidates for group in self._groups)
         fitness = standing.training
-        if self._validation and not self._validation.first.held_out:  # It is part of the training data.
+        if self._validation and not self._validation.first.validation:  # It is part of the training data.
             share = self._validation.samples / (self._validation.samples + problem.train.samples)
             fitness += share * (standing.held - fitness)
         return Outcome(fitness, change, candidates, standing.held if self._validation else None)
@@ -273,7 +282,7 @@ class _SubspaceSearch(Search):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "plan": dict(vars(self._plan)),
+            "plan": dict(vars(self._course)),
             "spans": self._spans,
             "idle": self._idle,
             "judged": self._judged,
@@ -282,13 +291,15 @@ class _SubspaceSearch(Search):
         }
 
     def findings(self) -> Findings:
-        plan, accepted = self._plan, self._standing.accepted
-        notes = [f"Each candidate got one number, because {plan.objection}."] if plan.objection else []
+        course, accepted = self._course, self._standing.accepted
+        notes = [f"Each candidate got one number, because {course.objection}."] if course.objection else []
         if not accepted:
             data = "validation" if self._validation else "training"
             notes.append(
                 f"No proposal had a better {data} fitness than the given weights, so they were kept."
             )
-        elif plan.note:
-            notes.append(plan.note)
-        return Findings("per candidate" if plan.objection else "per sample", plan.rebuilt * accepted, notes)
+        elif course.note:
+            notes.append(course.note)
+        return Findings(
+            "per candidate" if course.objection else "per sample", course.rebuilt * accepted, notes
+        )

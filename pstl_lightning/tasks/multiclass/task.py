@@ -10,9 +10,14 @@ from torch.nn import functional as F
 from torchmetrics.functional import classification
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.readout import Classes
+from pstl_lightning.readout.calibration import fit_scale
 from pstl_lightning.tasks.multiclass.metrics import CALIBRATION_BINS, METRICS, probabilities, selection_score
 from pstl_lightning.tasks.multiclass.pictures import draw_confusion, draw_reliability
 from pstl_lightning.tasks.task import Answers, Task
+
+_SCALE_PRIOR = 0.5
+"""Narrow, since a trained network's logits are about right, and there are few samples to say otherwise."""
 
 
 class Multiclass(Task):
@@ -42,6 +47,18 @@ class Multiclass(Task):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return each sample's cross-entropy, times its class's weight."""
         return F.cross_entropy(outputs, targets, self.weights, reduction="none")
+
+    def readout_targets(self, targets: Tensor) -> Classes | None:
+        if targets.ndim != 1 or ((targets < 0) | (targets >= len(self.names))).any():
+            return None
+        return Classes.of(targets, len(self.names), self.weights)
+
+    def calibration(self, answers: Answers) -> float:
+        logits, labels, _ = answers
+        usable = logits.isfinite().all(1) & (labels < logits.shape[1])
+        return fit_scale(
+            logits[usable].float(), Classes.of(labels[usable], logits.shape[1]).totals, _SCALE_PRIOR
+        )
 
     def scores(self, answers: Answers, testing: bool) -> dict[str, Tensor]:
         """Return the metrics, the mean cross-entropy as ``loss``, and ``score``, which selects models."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pstl_lightning.files import write_csv
+from pstl_lightning.readout import Numbers
 from pstl_lightning.tasks.regression.pictures import Doubles, draw_errors
 from pstl_lightning.tasks.task import Answers, Task
 
@@ -55,6 +56,9 @@ class Regression(Task):
         """Return each sample's share of the headline, to which a missing target adds nothing."""
         errors = (outputs - targets.nan_to_num()).abs() * ~targets.isnan()
         return (errors / self.span).sum(1) / self.scales.observed
+
+    def readout_targets(self, targets: Tensor) -> Numbers:
+        return Numbers.of(targets, 1 / (self.span * self.scales.observed), absolute=True)
 
     def scores(self, answers: Answers, testing: bool) -> dict[str, Tensor]:
         """Return the headline and, in a test, each outcome's error in its own units as ``mae/NAME``."""

@@ -14,7 +14,7 @@ from pstl_lightning import Greedy, ParameterSearch
 from pstl_lightning.datamodules import ArrayDataModule, HandwrittenDigitsDataModule
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules import ImageClassifier
-from pstl_lightning.modules.supervised.linear_probe import head_inputs
+from pstl_lightning.modules.supervised.linear_probe import read_examples
 from pstl_lightning.tasks.multiclass import task as multiclass
 from tests.image_samples import array_data, quiet_trainer, save_arrays
 
@@ -189,7 +189,7 @@ def test_the_probe_changes_only_the_head_and_matches_logistic_regression():
         "network.head.bias",
     ]
     train, test = (
-        head_inputs(module, module.network.head, loader)
+        read_examples(module, module.network.head, loader)[::2]
         for loader in (data.train_dataloader(), data.test_dataloader())
     )
     best = max(LogisticRegression(C=c, max_iter=500).fit(*train).score(*test) for c in (10, 1000))

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pstl_lightning import ImageClassifier, InputError, cli
 from pstl_lightning.modules.supervised import linear_probe
+from pstl_lightning.readout import Features
+from pstl_lightning.tasks.multiclass.task import Multiclass
 from tests.image_samples import array_data, quiet_trainer
 
 
@@ -35,19 +37,20 @@ def test_the_search_follows_the_metric_unless_it_is_accuracy():
     assert ImageClassifier(classes=2, image_size=8).search_metric() is None
 
 
-def test_the_probe_takes_the_penalty_that_the_metric_favours():
+def test_the_probe_follows_the_metric_and_the_class_weights():
     torch.manual_seed(0)
-    labels = (torch.arange(200) % 10 == 0).long()
-    features = torch.randn(1, 200, 20) + 0.3 * labels[:, None]
+    labels = (torch.arange(400) % 10 == 0).long()
+    features = torch.randn(400, 20) + 0.3 * labels[:, None]
 
-    def recall(metric, class_weights=None):
-        fit = linear_probe.fit_head(
-            features, labels, torch.zeros(2, 20), torch.zeros(2), metric, class_weights
-        )
-        return metrics.balanced_accuracy_score(labels, fit[2].argmax(1))
+    def recall(*options):
+        task = Multiclass(*options)
+        task.names = ["common", "rare"]
+        task.weigh(lambda: labels)
+        fit = linear_probe.fit_head(Features.of(features.clone()), labels, task)
+        return metrics.balanced_accuracy_score(labels, fit.cross_validated.argmax(1))
 
-    assert recall("accuracy") < recall("balanced_accuracy")
-    assert recall("accuracy") + 0.05 < recall("accuracy", torch.tensor([1.0, 9.0]))
+    assert recall("accuracy") + 0.05 < recall("balanced_accuracy")
+    assert recall("accuracy") + 0.05 < recall("accuracy", "balanced")
 
 
 def test_the_configs_metric_scores_each_method_and_the_search_follows_it(tmp_path, monkeypatch):

@@ -42,8 +42,10 @@ def mlp():
         (errors, "per sample"),
         (lambda out, y: errors(out, y).mean(), "per sample"),
         (lambda out, y: torch.tensor(np.argmax(out.numpy(), 1) != y.numpy()), "per sample"),
-        (lambda out, y: F.cross_entropy(out, y, torch.tensor([1.0, 2, 5])), "per candidate"),
-        (lambda out, y: F.cross_entropy(out, y, reduction="sum"), "per candidate"),
+        (lambda out, y: F.cross_entropy(out, y, torch.tensor([1.0, 2, 5])), "per sample"),
+        (lambda out, y: F.cross_entropy(out, y, reduction="sum"), "per sample"),
+        (lambda out, y: 2 * F.cross_entropy(out, y) + out.square().sum() / 100, "per sample"),
+        (lambda out, y: F.cross_entropy(out, y) * out.std(), "per candidate"),
         (lambda out, y: F.cross_entropy(out, y).item() ** 2, "per candidate"),
         (contrastive, "per candidate"),
     ],
@@ -55,7 +57,7 @@ def test_credit_goes_to_samples_only_where_it_can_be_trusted(loss, credit, caplo
     with caplog.at_level(logging.INFO, "pstl_lightning"):
         search, outcomes = run(Subspace(), problem, 8)
     assert search.findings().credit == credit
-    assert credit in caplog.text
+    assert ("Each candidate gets one number" in caplog.text) == (credit == "per candidate")
     assert outcomes[-1].fitness < 0.9 * before
 
 

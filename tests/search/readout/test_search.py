@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from pstl_lightning import InputError, ParameterSearch, Subspace, add_taps
-from pstl_lightning.search.subspace.readout import single_pass
+from pstl_lightning.networks.taps import extraction
 from tests.tapped_networks import TEXT, logits
 from tests.toys import QUIET, Classifier, blobs, differing, loader, mean_loss, problem_for, run, weights_of
 
@@ -57,7 +57,7 @@ def test_taps_recover_what_the_last_layer_lost_on_any_fitness(loss):
     search, outcomes = run(Subspace(), problem_for(tapped, loader(90, noise=2), loss=loss), 1)
     run(Subspace(layers=1), problem_for(plain, loader(90, noise=2)), 1)
     assert mean_loss(tapped, new, errors) < 0.12 < 0.4 < mean_loss(plain, new, errors)
-    assert differing(before, weights_of(tapped)) == {"tap_weight", "5.weight", "5.bias"}
+    assert differing(before, weights_of(tapped)) == {"tap_weight", "tap_bias", "5.weight", "5.bias"}
     assert search.finished and outcomes[0].mutation.startswith("taps and head")
 
 
@@ -232,7 +232,7 @@ def test_batches_without_a_loss_are_left_out():
 
 
 def test_much_data_reads_a_share_of_the_columns(monkeypatch):
-    monkeypatch.setattr(single_pass, "_MOST_SIDE", 50)
+    monkeypatch.setattr(extraction, "_MOST_SIDE", 50)
     network = add_taps(narrow())
     run(Subspace(), problem_for(network, loader(300, batch_size=100)), 1)
     assert 45 <= network.tap_weight.any(0).sum() <= 52

@@ -1,0 +1,44 @@
+"""The cross-validated outputs, by sample, and how much they can tell."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pstl_lightning.readout.targets import Classes, Targets
+
+_ENOUGH_SAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Each training sample's outputs, from a fit that saw neither it nor its group."""
+
+    ids: Sequence[object]
+    """The data set's ``sample_ids``, or else the samples' indices in it."""
+    groups: Tensor
+    """(samples,): a number that is shared by those that were left out together."""
+    outputs: Tensor
+    """(samples, outputs)"""
+
+
+def informative(targets: Targets, groups: Tensor) -> Tensor:
+    """Mark the samples whose cross-validated outputs say anything about a fit. If too few do, mark none.
+
+    Leaving out the only group of a class asks for an answer that no fit could give.
+    """
+    kinds = targets.strata() if isinstance(targets, Classes) else torch.zeros_like(groups)
+    pairs = torch.stack([kinds, groups]).unique(dim=1)
+    marked: Tensor = pairs[0].bincount()[kinds] > 1
+    return marked & (marked.sum() >= min(_ENOUGH_SAMPLES, len(marked) / 2))
+
+
+def worse_beyond_noise(values: Tensor, others: Tensor, least: int = 2, sure: float = 1.3) -> bool:
+    """Tell whether ``least`` or more samples show, pair by pair, that ``values`` are higher.
+
+    The mean gap must be ``sure`` standard errors.
+    """
+    gaps = (values - others).cpu().double()
+    return len(gaps) >= least and bool(gaps.mean() > sure * gaps.std() / math.sqrt(len(gaps)))
