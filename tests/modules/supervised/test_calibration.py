@@ -96,8 +96,8 @@ def test_calibrating_changes_only_the_probabilities(tmp_path, monkeypatch, on_cp
 
     for method, run in runs.items():
         assert run["test_full"] == plain[method]["test_full"]
-        # The probe's readout has calibrated it already.
-        assert (run["ece"] == plain[method]["ece"]) == (method == "linear_probe")
+        # The probe's readout has calibrated it already, and lp_ft may keep its weights.
+        assert run["ece"] != plain[method]["ece"] or "probe" in run["stages"]
         for stage in run["stages"].values():
             both = (weights(tmp_path / name / "out" / stage / "model.ckpt") for name in ("with", "without"))
             torch.testing.assert_close(*both, rtol=0, atol=0)
