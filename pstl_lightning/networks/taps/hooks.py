@@ -74,6 +74,8 @@ class Taps:
     def reading(self, per_position: bool = False) -> Iterator[Reading]:
         """Read every layer, and yield what the next forward pass shows.
 
+        A batch with as many samples as positions does not show which axis is which. Read another first.
+
         Args:
             per_position: Read the layers that have the head's positions at each of them, and pool nothing.
         """

@@ -32,6 +32,8 @@ class Moments(NamedTuple):
 
 def sizes(tensor: Tensor) -> tuple[int, ...]:
     """Return the shape as numbers. Comparing symbolic sizes would tie an export to its example's."""
+    if not torch.compiler.is_compiling():
+        return tensor.shape
     return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in tensor.shape)
 
 

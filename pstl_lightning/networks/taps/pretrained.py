@@ -38,7 +38,10 @@ def load_pretrained_taps(taps: Taps) -> None:
         return
     found = {name: _read(own or tapped[0], name) for name in TAP_PARAMETERS}
     if own is not None and taps.weights.can_hold(found["tap_weight"].shape):
-        taps.network.load_state_dict(found, strict=False)
+        # Some models rename what their load_state_dict is given.
+        for name, values in found.items():
+            taps.weights.put(name, values.to(taps.weights.weight))
+        taps.refresh()
     elif any(tensor.any() for tensor in found.values()):
         log.warning(
             f"The taps saved in {source} belong to another head or other weights than this "

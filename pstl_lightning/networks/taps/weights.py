@@ -123,6 +123,8 @@ class TapWeights:
             return Use({})
         per_position = self.is_per_position(weight)
         used = weight.detach().any(0)
+        if not (used.any() or weight.requires_grad):
+            return Use({}, bool(bias.any() | gain.any()), weight.ndim == 2, per_position)
         used = used[None, None] if weight.ndim == 2 else used
         # How many columns are used up to the end of each tap's means, and of its deviations.
         pairs = zip(self._edges, self._edges[1:], strict=False)

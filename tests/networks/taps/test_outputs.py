@@ -128,6 +128,15 @@ def test_relative_positions_are_not_taken_for_a_lone_text_of_their_length():
     assert_close(logits(network, **padded(samples[:1])), logits(network, **padded(samples))[:1])
 
 
+@pytest.mark.parametrize("per_position", [False, True])
+def test_one_reading_of_a_few_texts_settles_which_axis_holds_the_tokens(per_position):
+    auto = transformers.AutoModelForTokenClassification
+    network, samples = add_taps(transformer("xlnet", auto, d_head=8, d_inner=32)), texts(4, 2, 3, 4)
+    few = read(network, per_position=per_position, **padded(samples[:2])).features
+    square = read(network, per_position=per_position, **padded(samples)).features
+    assert_close({site: square[site][: len(values)] for site, values in few.items()}, few)
+
+
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_mask_of_four_axes_pools_as_its_two_would(additive):
     network, batch = add_taps(TEXT["gpt2"]()), padded(texts(3, 7, 5))

@@ -9,7 +9,7 @@ import timm
 import torch
 from torch import nn
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForImageClassification, AutoModelForSequenceClassification
 
 from pstl_lightning import add_taps
 from pstl_lightning.networks.taps import TAP_PARAMETERS, is_tap
@@ -124,6 +124,15 @@ def test_taps_that_were_saved_with_other_weights_are_left_out_with_a_warning(
         (network.classifier if change == "new head" else network.bert.pooler.dense).reset_parameters()
     assert not add_taps(network).tap_weight.any()
     assert "belong to another head or other weights" in caplog.text
+
+
+def test_a_timm_model_inside_transformers_gets_its_taps(tmp_path):
+    config = AutoConfig.for_model("timm_wrapper", architecture="test_resnet", num_labels=3)
+    network, images = add_taps(AutoModelForImageClassification.from_config(config)), torch.randn(2, 3, 32, 32)
+    move_taps(network, images)
+    network.save_pretrained(tmp_path)
+    twin = add_taps(AutoModelForImageClassification.from_pretrained(tmp_path, use_kernels=False))
+    assert_close(logits(twin, images), logits(network, images))
 
 
 def test_timm_s_folder_loads_into_a_tapped_network_and_into_no_other(tmp_path):
