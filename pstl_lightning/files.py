@@ -64,7 +64,12 @@ def open_text(path: Path, file: str | None = None) -> Iterator[TextIO]:
                 raise InputError(f"{file} is not a text file. Save it as UTF-8 text, gzipped or not.")
             stream.seek(0)
             encoding = min((fit.encoding for fit in fits), key=_ENCODINGS.index).replace("utf_8", "utf_8_sig")
-            yield io.TextIOWrapper(stream, encoding, errors="backslashreplace")  # type: ignore[type-var]
+            yield io.TextIOWrapper(stream, encoding)  # type: ignore[type-var]
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{file} begins as {encoding.removesuffix('_sig').replace('_', '-').upper()} text, but later has "
+            f"the byte 0x{error.object[error.start]:02x}, which is not. Save it as UTF-8."
+        ) from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{file} is a truncated or damaged gzip file. Copy it again.") from error
     except OSError as error:

@@ -43,6 +43,13 @@ def test_what_is_no_text_is_refused_by_name(tmp_path, content, message):
         read(tmp_path / "odd.csv", content)
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_late_byte_of_another_encoding_is_refused_and_not_replaced(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(files, "_SAMPLE_BYTES", 64)
+    with pytest.raises(InputError, match=r"late\.csv begins as UTF-8 .*0xe9.*Save it as UTF-8"):
+        read(tmp_path / "late.csv", pack(("Anna\n" * 99 + "José\n").encode("cp1252")))
+
+
 def test_signed_numbers_stay_as_they_are_and_formulas_become_text(tmp_path):
     numbers, formulas = (
         ["-1", "+2", "-0.5", "-1e-3", -1],
