@@ -2,7 +2,7 @@
 # It chooses on validation data, so the test scores stay honest. Change the first config for your own task.
 project: pstl_lightning
 method: grid
-metric: {name: validation, goal: maximize} # for images. Health and chips validate by an error: minimize.
+metric: {name: objective, goal: maximize} # the validation score, negated where it is an error
 parameters:
   search.init_args.pull: {values: [0.1, 0.5, 2.0]}
   data.init_args.augment: {values: [0.5, 1.0, 2.0]}

@@ -37,6 +37,8 @@ class Headline:
     metric: str
     mode: str
     logged: str
+    is_declared: bool = False
+    """Whether the module names it, so that no batch had to be tried."""
 
     @classmethod
     def of(
@@ -51,7 +53,7 @@ class Headline:
         hooks, mode = module_hooks(module), config.options.mode
         asked = config.options.metric or begun or hooks.metric
         if hooks.mode in MODES and asked == hooks.metric and asked:
-            return cls(asked, mode or str(hooks.mode), f"test_{asked}")
+            return cls(asked, mode or str(hooks.mode), f"test_{asked}", is_declared=True)
         if hooks.mode in MODES and _is_of(hooks.metric, config.options.metric):
             mode = mode or hooks.mode
 

@@ -110,12 +110,12 @@ class Experiment:
         if self.tasks.config.command == "compare":
             table = Comparison(self.plan.headline.metric, self.plan.headline.mode, results).as_text()
             say("\n".join(["", table, *self.plan.notes, ""]))
-            self.tracker.report_to_sweep(self.folder, results)
+            self.tracker.report_to_sweep(self.folder, results, self.plan.monitor.mode)
         elif checkpoint := results[0].get("checkpoint"):
             weights = read_weights((self.folder / checkpoint).parent)
             copy_file(weights.path, self.folder / MODEL)
             module = self.tasks.of(results[0]["seed"]).module(weights)
-            export_safetensors(module, self.folder / "model.safetensors")
+            export_safetensors(module, self.folder / "model.safetensors", weights.seed)
             say(f"Model: {self.folder / MODEL}")
         say(f"Report: {write_report(self.folder)}")
 
@@ -153,7 +153,7 @@ class Experiment:
                 if self.launcher.is_first:
                     result = {"method": row.method, "strategy": row.strategy, "seed": seed, **found}
                     result["folder"] = self._relative(place)
-                    self.tracker.conclude(result)
+                    self.tracker.conclude(result, self.plan.monitor.mode)
                     write_json(place / RESULT, result)
             self.launcher.agree(None)
         return read_json(place / RESULT)

@@ -5,7 +5,7 @@ import logging
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,8 @@ _SUFFIX = re.compile(r"\.[A-Za-z]\w*")
 
 def validate(config: Config) -> None:
     """Print what the module logs on the validation data, as JSON."""
-    trainer, module, data = _restore(config, "validate")
+    trainer, new_module, data = _restore(config, "validate")
+    module = new_module()
     if not evaluation.can_validate(module, data):
         raise InputError("To validate, the model needs a validation_step and data a val_dataloader.")
     print(json.dumps(as_json(evaluation.validate(trainer, module, data)), indent=1))
@@ -45,8 +46,11 @@ def validate(config: Config) -> None:
 
 def test(config: Config) -> None:
     """Print ``test`` and ``test_full`` as JSON, with all that the module logs on the full test set."""
-    trainer, module, data = _restore(config, "test")
+    trainer, new_module, data = _restore(config, "test")
+    module = new_module()
     headline = evaluation.Headline.of(config, module, data)
+    if not headline.is_declared:  # The module was tried on a batch, which it may remember.
+        module = new_module()
     scores = {"metric": headline.metric, **evaluation.test(trainer, module, data, headline)}
     if module_hooks(module).scores_in_conclude:
         reseed(run_seed(), "conclude")
@@ -64,7 +68,8 @@ def predict(config: Config) -> None:
         if _SUFFIX.fullmatch(path.suffix) and path.suffix.lower() != ".csv" and not path.is_dir():
             raise InputError(f"--output: predict writes no {path.suffix} file. Give a .csv file or a folder.")
         path = _unused(path if path.suffix.lower() == ".csv" else path / "predictions.csv")
-    trainer, module, data = _restore(config, "predict")
+    trainer, new_module, data = _restore(config, "predict")
+    module = new_module()
     if not defines(data, "predict_dataloader"):
         raise InputError(f"To predict, {type(data).__name__} needs a predict_dataloader.")
     columns: dict[str, list[Any]] = defaultdict(list)
@@ -83,12 +88,13 @@ def export(config: Config) -> None:
     suffixes = (".safetensors", *WRITERS)
     if path.suffix.lower() not in suffixes:
         raise InputError(f"--output: export cannot write {path.name}. End it in one of {listed(suffixes)}.")
-    module = _module_with(config, Weights.read(checkpoint))
+    weights = Weights.read(checkpoint)
+    module = _module_with(config, weights)
     if path.suffix.lower() in WRITERS:
         export_program(module, path)
         print(f"Model: {path}")
     else:
-        export_safetensors(module, path)
+        export_safetensors(module, path, weights.seed)
         print(f"Weights: {path}")
 
 
@@ -116,7 +122,10 @@ def _needs_its_config(weights: Weights) -> InputError:
     )
 
 
-def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, LightningDataModule]:
+def _restore(
+    config: Config, stage: str
+) -> tuple[Trainer, Callable[[], LightningModule], LightningDataModule]:
+    """Return a Trainer, a function that builds the checkpoint's module, and the data on its split."""
     weights = Weights.read(Path(config.options.ckpt_path).expanduser())
     if (
         "data" in config.implied.values()
@@ -125,7 +134,7 @@ def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, Ligh
     ):
         raise _needs_its_config(weights)  # It would be scored on the quickstart's digits.
     # Another seed's split would test on samples that these weights were trained on.
-    seed = weights.stamp.get("seed", config.options.seed_everything)
+    seed = config.options.seed_everything if weights.seed is None else weights.seed
     if seed != config.options.seed_everything and stage != "predict":
         log.info("Splitting the data with seed %d, which trained this checkpoint.", seed)
     trainer = lone_trainer(config)
@@ -134,13 +143,17 @@ def _restore(config: Config, stage: str) -> tuple[Trainer, LightningModule, Ligh
     state = weights.checkpoint.get(type(data).__qualname__)
     if state is not None and weights.stamp.get("stage") != "source":
         data.load_state_dict(state)
-    reseed(seed, "module", "")
-    module = _module_with(config, weights)
-    evaluation.check_kinds(module, data)
-    if stage != "predict":
-        with first_meeting(module, data):
-            module_hooks(module).attach_to(data)
-    return trainer, module, data
+
+    def new_module() -> LightningModule:
+        reseed(seed, "module", "")
+        module = _module_with(config, weights)
+        evaluation.check_kinds(module, data)
+        if stage != "predict":
+            with first_meeting(module, data):
+                module_hooks(module).attach_to(data)
+        return module
+
+    return trainer, new_module, data
 
 
 def _columns(batch: Any) -> Mapping[str, Any]:

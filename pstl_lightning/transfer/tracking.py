@@ -19,7 +19,7 @@ from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.storage.checkpoints import read_checkpoint
 from pstl_lightning.transfer.storage.formats import as_json, read_json, write_json
 
-_SWEPT = ("validation", "test", "test_full", "seconds")
+_SWEPT = ("objective", "validation", "test", "test_full", "seconds")
 
 
 class Tracker:
@@ -46,17 +46,18 @@ class Tracker:
         with self._opened(arguments, as_trial=self._config.command == "fit"):
             yield
 
-    def report_to_sweep(self, folder: Path, results: Sequence[Mapping[str, Any]]) -> None:
+    def report_to_sweep(self, folder: Path, results: Sequence[Mapping[str, Any]], monitor_mode: str) -> None:
         """Give a sweep's own run each method's means, since a comparison's rows have runs outside it."""
         if self._config.wandb is None or not _is_swept():
             return
         rows: dict[str, list[Mapping[str, Any]]] = {}
         for result in results:
-            rows.setdefault(Row(result["method"], result["strategy"]).folder, []).append(result)
+            rows.setdefault(Row(result["method"], result["strategy"]).folder, []).append(
+                _scores(result, monitor_mode)
+            )
         means: dict[str, float] = {}
         for row, name in product(rows, _SWEPT):
-            values = [run.get(name) for run in rows[row]]
-            if all(value is not None for value in values):
+            if all(name in run for run in rows[row]):
                 keys = [self._key(row, name), *([self._key(name)] if len(rows) == 1 else [])]
                 means |= dict.fromkeys(keys, statistics.fmean(run[name] for run in rows[row]))
         self._folder = folder
@@ -143,13 +144,13 @@ class Tracker:
                     self.log(curve, point)
         write_json(self._place / "wandb.json", {"id": self._run.id, "steps": self._steps})
 
-    def conclude(self, result: Mapping[str, Any]) -> None:
+    def conclude(self, result: Mapping[str, Any], monitor_mode: str) -> None:
         """Log the final scores and the pictures, and the checkpoints if ``log_model`` asks for them."""
         if self._run is None:
             return
         import wandb
 
-        scores = {name: value for name, value in as_json(result).items() if isinstance(value, int | float)}
+        scores = _scores(result, monitor_mode)
         pictures = {
             f"pictures/{png.stem}": wandb.Image(str(png)) for png in sorted(self._place.glob("*.png"))
         }
@@ -169,6 +170,14 @@ class Tracker:
                 torch.save(anonymise(read_checkpoint(path, "Delete it and resume again.")), file)
         else:
             artifact.add_file(str(path), name=name)
+
+
+def _scores(result: Mapping[str, Any], monitor_mode: str) -> dict[str, float]:
+    """Return a result's numbers, and as ``objective`` its validation score such that higher is better."""
+    scores = {name: value for name, value in as_json(result).items() if isinstance(value, int | float)}
+    if "validation" in scores:
+        scores["objective"] = scores["validation"] if monitor_mode == "max" else -scores["validation"]
+    return scores
 
 
 def _is_swept() -> bool:

@@ -190,6 +190,7 @@ def test_under_a_sweep_each_method_and_seed_keeps_its_run_and_the_sweep_gets_the
     assert not any(run.run.sweep_id for run in runs.values())
     scratch = [result["validation"] for result in results if result["method"] == "scratch"]
     assert trial.series("scratch/validation") == [pytest.approx(sum(scratch) / 2)]
+    assert trial.series("scratch/objective") == [pytest.approx(-sum(scratch) / 2)]  # It validates by a loss.
 
 
 def test_a_call_from_a_sweeps_function_reports_to_the_run_that_the_function_opened(project):

@@ -27,6 +27,7 @@ _OTHER_STATE = re.compile(r"_extra_state$|^opt$|optim|sched|scaler|rng|criterion
 CLASS_KEYS = ("classes", "class_names", "class_to_idx")
 _FORMAT_KEY = f"{STAMP}_format"
 """Other libraries read ``format`` in a safetensors file as the framework's name."""
+_SEED_KEY = f"{STAMP}_seed"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ class Weights:
     def stamp(self) -> dict[str, Any]:
         """The format, seed and stage of one of our checkpoints. Empty for any other file."""
         return dict(self.checkpoint.get(STAMP, {}))
+
+    @property
+    def seed(self) -> int | None:
+        """The seed of the run that trained these weights, if it was one of ours."""
+        exported = self.metadata.get(_SEED_KEY, "")
+        return int(exported) if exported.isdecimal() else self.stamp.get("seed")
 
     def load_into(self, module: LightningModule) -> None:
         """Give ``module`` these weights, and whatever shape it saved with them."""
@@ -149,9 +156,11 @@ def _class_hint(content: dict[str, Any]) -> dict[str, str]:
     return {}
 
 
-def export_safetensors(module: LightningModule, path: Path) -> None:
-    """Write the weights in a form that loads without this package."""
+def export_safetensors(module: LightningModule, path: Path, seed: int | None = None) -> None:
+    """Write the weights in a form that loads without this package, with the ``seed`` that trained them."""
     tensors, metadata = module_hooks(module).export_weights()
+    if seed is not None:
+        metadata = {**metadata, _SEED_KEY: str(seed)}
     # The format has no shared or strided tensors.
     separate = {
         name: value.detach().to("cpu", copy=True).contiguous()
