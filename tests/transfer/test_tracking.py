@@ -50,6 +50,9 @@ class Logged:
 
 
 def logged_runs(folder):
+    import wandb
+
+    wandb.teardown()  # Older clients may still be writing a finished run.
     paths = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     runs = [Logged([path for path in paths if path.name == name]) for name in {path.name for path in paths}]
     return {run.run.display_name: run for run in runs}
