@@ -13,7 +13,7 @@ from pstl_lightning.transfer.evaluation import Headline, Monitor, check_kinds, t
 from pstl_lightning.transfer.failures import first_meeting
 from pstl_lightning.transfer.methods import Row, plan_rows
 from pstl_lightning.transfer.storage.folder import begun_metric
-from pstl_lightning.transfer.task import STRATEGIES, Task, configured_strategy
+from pstl_lightning.transfer.task import COMPARED, STRATEGIES, Task, configured_strategy
 from pstl_lightning.transfer.trainers import fitting_trainer, stage_options
 
 
@@ -29,7 +29,7 @@ def choose_rows(config: Config) -> list[Row]:
         rows = plan_rows(module, [options.method], [configured_strategy(config)])
     else:
         known = list(dict.fromkeys([configured_strategy(config), *STRATEGIES]))
-        strategies = list(dict.fromkeys(options.strategies or known))
+        strategies = list(dict.fromkeys(options.strategies or [configured_strategy(config), *COMPARED]))
         if unknown := [name for name in strategies if name not in known]:
             raise InputError(f"--strategies: there is no {unknown[0]!r}. Choose from {', '.join(known)}.")
         rows = plan_rows(module, options.methods, strategies)

@@ -10,7 +10,7 @@ from pytorch_lightning import LightningDataModule, LightningModule
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.contracts import module_hooks
 from pstl_lightning.files import find_data
-from pstl_lightning.search import Greedy, Strategy, Subspace
+from pstl_lightning.search import Greedy, Readout, Strategy, Subspace
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.data import load_data
@@ -24,7 +24,9 @@ from pstl_lightning.transfer.storage.splits import State, stored_split
 from pstl_lightning.transfer.storage.weights import Weights
 from pstl_lightning.transfer.trainers import scoring_trainer
 
-STRATEGIES: dict[str, type[Strategy]] = {"Subspace": Subspace, "Greedy": Greedy}
+STRATEGIES: dict[str, type[Strategy]] = {"Subspace": Subspace, "Greedy": Greedy, "Readout": Readout}
+COMPARED = ("Subspace", "Greedy")
+"""What ``compare`` runs unasked. Subspace hands over to Readout wherever that suits."""
 
 
 def source_weights_path(config: Config) -> Path | None:

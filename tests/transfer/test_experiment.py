@@ -192,3 +192,19 @@ def test_a_users_own_checkpoint_and_stopping_callbacks_work(project):
 
     assert len(list((project.folder / "out").rglob("mine.ckpt"))) == 2
     assert len(project.record("out/seed0/finetune/target")["curves"]["target"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "args", "strategies"),
+    [
+        ({}, ["compare", "--methods=[search]"], ["Subspace", "Greedy"]),
+        ({}, ["compare", "--methods=[search]", "--strategies=[Readout]"], ["Readout"]),
+        ({"search": "Readout"}, ["compare", "--methods=[search]"], ["Readout", "Subspace", "Greedy"]),
+        ({}, ["fit", "--method=search", "--search", "Readout"], ["Readout"]),
+    ],
+)
+def test_the_readout_runs_only_where_it_is_named(project, changes, args, strategies):
+    project.write(seeds=1, trainer={"max_epochs": 1}, stages={"search": {"max_epochs": 1}}, **changes)
+    runs = project.run(args[0], "out", *args[1:])
+
+    assert [run["strategy"] for run in runs] == strategies

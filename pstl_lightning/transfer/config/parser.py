@@ -47,7 +47,8 @@ def command_parser(command: str, description: str, package: Any) -> LightningArg
     names = f"{', '.join(METHODS)} or one of the model's baselines"
     add("--method", type=str | None, help=f"What fit runs: {names}. Default: the model's choice, or search.")
     add("--methods", type=list[str] | None, help="What compare runs. Default: all that the model offers.")
-    add("--strategies", type=list[str] | None, help="What compare runs search and pstl under. Default: all.")
+    strategies = "What compare runs search and pstl under. Default: the configured one, Subspace and Greedy."
+    add("--strategies", type=list[str] | None, help=strategies)
     add("--seeds", type=PositiveInt, default=3, help="How many seeds compare runs, from seed_everything.")
     add("--jobs", type=PositiveInt, default=1, help="How many methods compare runs at once, on a core each.")
     parser.add_class_arguments(

@@ -13,7 +13,7 @@ from jsonargparse import get_loader, set_loader
 from pstl_lightning import datamodules, modules
 from pstl_lightning.transfer.config.moved_classes import with_current_paths
 
-CLASSES = [*modules.__all__, *datamodules.__all__, "Greedy", "Subspace"]
+CLASSES = [*modules.__all__, *datamodules.__all__, "Greedy", "Readout", "Subspace"]
 PARSER_MODE = "pstl_lightning"
 """YAML, with short names written out."""
 _NAMES_A_CLASS = re.compile(r"class_path|(model|data|source|search)(\.class_path|\.help)?")
