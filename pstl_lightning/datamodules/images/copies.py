@@ -79,7 +79,8 @@ def find_copies(sketches: Sketches, most: NDArray[np.int64]) -> NDArray[np.int64
         return tuple(np.take_along_axis(each, order, 1) for each in (found, differences, alike))
 
     pairs = []
-    for rows in np.array_split(np.arange(len(keys)), len(keys) // 256 + 1):
+    # In the tree's own order, one picture's search visits the memory that the last one's did.
+    for rows in np.array_split(tree.indices, len(keys) // 256 + 1):
         # A rough search is enough to meet a copy, which lies far nearer than all else. It keeps the time
         # about linear, where an exact one in so many dimensions would visit most of the tree.
         rows = rows[neighbours(rows, 3, slack=8)[2].any(1)]

@@ -41,6 +41,7 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
 CACHE_BYTES = 2**30
 _MOST_THREADS = 8
+_MOST_JOBS = 256
 
 
 class FilePictures:
@@ -96,7 +97,11 @@ class FilePictures:
 
 def _each(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Pillow decodes and resizes without the GIL."""
-    return list(in_threads(work, items, min(_MOST_THREADS, os.cpu_count() or 1)))
+    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    # A job for each file would give the garbage collector ever more to look through.
+    size = 1 + len(items) // _MOST_JOBS
+    jobs = [items[at : at + size] for at in range(0, len(items), size)]
+    return [result for done in in_threads(lambda job: list(map(work, job)), jobs, threads) for result in done]
 
 
 def printable(name: str) -> str:

@@ -35,6 +35,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".csv.gz", *RECOR
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 """Hugging Face's tables, each of which describes the folder that it lies in."""
 _SIDECAR_SUFFIXES = (".txt", ".json", ".xml")
+_MOST_NOTED = 3
 _ROLES = (None, "train", "val", "test")
 """An image that is listed in two roles takes the later, so that no test image trains."""
 
@@ -52,6 +53,11 @@ def find_tables(root: Path) -> list[Path]:
     return [it for it in dict.fromkeys(found) if not re.search("(?i)submission|readme|licen[cs]e", it.name)]
 
 
+def named_for_labels(path: Path) -> bool:
+    """Tell whether a table's name says that it holds labels or a split, as ``train.csv`` does."""
+    return bool(role_of(path.name) or re.search("(?i)label|class|annotation|truth|split", path.name))
+
+
 class ImageTable(NamedTuple):
     """A table that lists images in its column ``files``, for the split ``role``."""
 
@@ -63,6 +69,12 @@ class ImageTable(NamedTuple):
     @property
     def free(self) -> list[Column]:
         return self.table.besides(self.files)
+
+
+class _Opened(NamedTuple):
+    tables: list[ImageTable]
+    unread: dict[Path, InputError]
+    """Why each other file was not read."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,7 @@ class LabelReader:
 
     @property
     def tables(self) -> list[ImageTable]:
-        return self._opened[0]
+        return self._opened.tables
 
     def labelled(self) -> dict[Path, Row]:
         """Return the images that have a class. One table is read for each split."""
@@ -89,6 +101,7 @@ class LabelReader:
             chosen = [self.tables[0]._replace(role="train")]
         else:
             self._require_training_table()
+            self._pass_over_unread()
             chosen = [table for role in ("train", "val", "test") for table in self._tables_for(role)]
         images: dict[Path, Row] = {}
         first = read_rows(chosen[0].table, chosen[0].files, self.options)
@@ -104,7 +117,7 @@ class LabelReader:
 
     def described(self) -> dict[Path, Row]:
         """Return the splits and ids that the tables give to images whose folders are their classes."""
-        self._note_unread()
+        self._pass_over_unread()
         training = [table for table in self.tables if table.role == "train"]
         held_out = [] if self.options.split_column is False else ["val", "test"]
         images: dict[Path, Row] = {}
@@ -117,9 +130,9 @@ class LabelReader:
         return self.index.find(cell, table.path.parent, role or table.role)
 
     @cached_property
-    def _opened(self) -> tuple[list[ImageTable], dict[Path, InputError]]:
-        """The tables that list images, and why each other file was not read."""
-        tables, unread = [], {}
+    def _opened(self) -> _Opened:
+        tables = []
+        unread = {}
         for path in self.paths:
             try:
                 table = read_label_table(path, self.layout)
@@ -136,30 +149,36 @@ class LabelReader:
                 is_secret = role != "train" and isinstance(error, NamesNoImage) and len(self.paths) > 1
                 if not is_secret or known_columns(table.besides()):
                     unread[path] = error
-        return tables, unread
+        return _Opened(tables, unread)
 
     def _require_training_table(self) -> None:
-        """A table that a split depends on is never passed over. Other files may be anything."""
-        unread = self._opened[1]
-        for path, error in unread.items():
-            if not isinstance(error, NoTable) and self._is_part(path):
+        for path, error in self._opened.unread.items():
+            if isinstance(error, NamesNoImage) and self._is_only_table_of_split(path):
                 raise error
         if not any(table.role == "train" for table in self.tables):
-            likeliest = sorted(unread.values(), key=lambda error: isinstance(error, NoTable))
+            likeliest = sorted(self._opened.unread.values(), key=lambda error: isinstance(error, NoTable))
             raise (likeliest or [InputError(f"{self.root} has no table of training labels. Give labels.")])[0]
-        self._note_unread()
 
-    def _note_unread(self) -> None:
-        for error in [it for it in self._opened[1].values() if not isinstance(it, NoTable)][:3]:
-            log.warning(f"Passing over a table. {error}")
-
-    def _is_part(self, path: Path) -> bool:
-        """Tell whether a file is named as a split's table, or as the table of its folder."""
+    def _is_only_table_of_split(self, path: Path) -> bool:
         if path.suffix.lower() in (".json", ".xml"):  # Such as the boxes of another task.
             return False
-        in_folder = path.parent != self.root and (path.name in METADATA or path.suffix.lower() != ".txt")
-        has_rival = any(table.role == self._role(path) for table in self.tables)
-        return bool(role_of(path.name) or in_folder) and (path.name in METADATA or not has_rival)
+        in_folder = path.parent != self.root and path.suffix.lower() != ".txt"
+        has_other = any(table.role == self._role(path) for table in self.tables)
+        return path.name in METADATA or (bool(role_of(path.name) or in_folder) and not has_other)
+
+    def _pass_over_unread(self) -> None:
+        """Refuse a faulty table whose name says that labels or a split are in it. Others may be anything."""
+        unread = {path: it for path, it in self._opened.unread.items() if not isinstance(it, NoTable)}
+        for path, error in unread.items():
+            matters = named_for_labels(path) or path.name in METADATA
+            if (
+                matters
+                and not isinstance(error, NamesNoImage)
+                and path.suffix.lower() not in _SIDECAR_SUFFIXES
+            ):
+                raise error
+        for error in list(unread.values())[:_MOST_NOTED]:
+            log.warning(f"Passing over a table. {error}")
 
     def _role(self, path: Path) -> str:
         in_folder = self.index.role(path) if path.is_relative_to(self.root) else None

@@ -1,11 +1,10 @@
 """From what tables say about images to the training and the test images."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pstl_lightning.datamodules.images.image_index import ImageIndex
-from pstl_lightning.datamodules.images.label_tables import METADATA, ImageTable, LabelReader
+from pstl_lightning.datamodules.images.label_tables import METADATA, ImageTable, LabelReader, named_for_labels
 from pstl_lightning.datamodules.images.listing import Listing
 from pstl_lightning.datamodules.labels import Row
 from pstl_lightning.datamodules.labels.classes import (
@@ -15,10 +14,8 @@ from pstl_lightning.datamodules.labels.classes import (
     usual_spellings,
 )
 from pstl_lightning.datamodules.labels.label_columns import LabelColumns, known_columns, unexplained
-from pstl_lightning.datamodules.labels.roles import role_of, tested_role
+from pstl_lightning.datamodules.labels.roles import tested_role
 from pstl_lightning.errors import InputError
-
-_NAMED_FOR_LABELS = re.compile(r"label|class|annotation|truth", re.IGNORECASE)
 
 
 def list_rows(images: Mapping[Path, Row], index: ImageIndex) -> tuple[Listing, Listing | None]:
@@ -80,9 +77,8 @@ def table_overrules(reader: LabelReader, folders: Listing) -> bool:
 def _possible_labels(table: ImageTable) -> list[LabelColumns]:
     """Return the columns that could be the classes, if the table's own name says that it has some."""
     columns = unexplained(table.free)
-    name = table.path.name
-    only_one = name in METADATA and len(columns) == 1
-    if not (table.table.exported or role_of(name) or _NAMED_FOR_LABELS.search(name) or only_one):
+    only_one = table.path.name in METADATA and len(columns) == 1
+    if not (table.table.exported or named_for_labels(table.path) or only_one):
         return []
     return [LabelColumns([column]) for column in columns if column.repeats]
 

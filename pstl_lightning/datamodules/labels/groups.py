@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from pstl_lightning.datamodules.labels.table import Column
+from pstl_lightning.datamodules.splits.groups import link
 from pstl_lightning.datamodules.tables.cells import MISSING, label, tidy
 from pstl_lightning.datamodules.tables.names import bare, id_key, names_people, person_word
 
@@ -69,12 +68,10 @@ def name_groups(samples: Sequence[Sequence[Id]], kinds: Sequence[str]) -> list[s
     """
     rank = {kind: at for at, kind in enumerate(kinds)}
     own = [[(rank[it.kind], it.key) for it in ids if it.key and it.kind in rank] for ids in samples]
-    linked = DisjointSet(each for ids in own for each in ids)
-    for ids in own:
-        for other in ids[1:]:
-            linked.merge(ids[0], other)
-    names = {}
-    for members in linked.subsets():
-        at, key = min(members)
-        names.update(dict.fromkeys(members, f"{kinds[at]}: {key}" if at else key))
-    return [names[ids[0]] if ids else "" for ids in own]
+    first: dict[tuple[int, str], int] = {}
+    pairs = [(sample, first.setdefault(each, sample)) for sample, ids in enumerate(own) for each in ids]
+    groups = link(len(samples), [], pairs).tolist()
+    names: dict[int, str] = {}
+    for at, key in sorted(first):
+        names.setdefault(groups[first[at, key]], f"{kinds[at]}: {key}" if at else key)
+    return [names.get(group, "") for group in groups]

@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 
+from pstl_lightning import files
 from pstl_lightning.datamodules import ImageFolderDataModule
 from pstl_lightning.errors import InputError
 from tests.image_samples import files_of, labelled, save_noise, save_pictures, scenes
@@ -197,3 +198,30 @@ def test_findings_by_patient_folder_need_their_column_and_leave_blanks_out(tmp_p
         ImageFolderDataModule(tmp_path).read()
     train, test = ImageFolderDataModule(tmp_path, label_column="edema").read()
     assert (train.classes, len(train), len(test)) == (("-1", "0", "1"), 9, 4)
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "test.csv"])
+def test_a_damaged_table_of_labels_is_not_passed_over_for_another(root, name):
+    save(root, TABLE.rename(columns={"label": "camera"}), "details.csv")
+    (root / name).write_text(TABLE.to_csv(index=False) + "a,b,c\n")
+    with pytest.raises(InputError, match=f"{name}.*3 cells"):
+        ImageFolderDataModule(root).read()
+
+
+def test_an_accent_late_in_a_windows_file_is_refused(root, monkeypatch):
+    monkeypatch.setattr(files, "_SAMPLE_BYTES", 16)
+    save(root, encoding="cp1252")
+    with pytest.raises(InputError, match=r"labels\.csv.*Save it as UTF-8"):
+        ImageFolderDataModule(root).read()
+
+
+def test_measurements_are_classes_only_when_told(root):
+    save(root, TABLE.assign(label=[0, 0.5] * 10))
+    with pytest.raises(InputError, match=r"labels\.csv.*'label'.*fraction.*as_classes"):
+        ImageFolderDataModule(root).read()
+    assert ImageFolderDataModule(root, as_classes=True).classes == ["0", "0.5"]
+
+
+def test_a_class_may_be_called_na(root):
+    save(root, TABLE.assign(label=["NA", "EU"] * 10))
+    assert ImageFolderDataModule(root, missing_labels=[]).classes == ["EU", "NA"]
