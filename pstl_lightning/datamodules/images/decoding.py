@@ -27,7 +27,7 @@ from pstl_lightning.datamodules.images.pixels import (
     widest,
 )
 from pstl_lightning.datamodules.images.sets import Indices, digest
-from pstl_lightning.errors import InputError, enough_memory
+from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.threads import in_threads
 
@@ -118,7 +118,7 @@ def _scan(
         try:
             values = FULL_RANGES[BYTES] if kind == BYTES else extremes(pixels)
         except ValueError as error:
-            raise _unreadable(path, error) from error
+            raise _unreadable(path, cause_of(error)) from error
         if not compared:
             return (kind, values), None
         image = to_uint8(pixels, *usual_range(kind, values) or (values[0], values[1] + 1e-6))
@@ -140,7 +140,7 @@ def _decode(path: Path, first_frame: bool) -> NDArray[Any]:
     except UnidentifiedImageError as error:
         raise _unreadable(path, "it is empty, damaged or in a format that Pillow cannot read") from error
     except Exception as error:  # A damaged file fails anywhere in Pillow's decoders.
-        raise _unreadable(path, error) from error
+        raise _unreadable(path, cause_of(error)) from error
 
 
 def _open(path: Path, first_frame: bool) -> Image.Image:
@@ -166,8 +166,8 @@ def _open(path: Path, first_frame: bool) -> Image.Image:
         return image.convert("I;16") if image.mode == "I" and file.format != "TIFF" else image
 
 
-def _unreadable(path: Path, reason: object) -> InputError:
+def _unreadable(path: Path, reason: str) -> InputError:
     return InputError(
-        f"Cannot read the image {printable(str(path))}: {str(reason).rstrip('.')}. Remove it, or save it "
+        f"Cannot read the image {printable(str(path))}: {reason.rstrip('.')}. Remove it, or save it "
         "again as an ordinary PNG or JPEG."
     )

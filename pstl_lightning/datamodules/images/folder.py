@@ -3,7 +3,7 @@
 import logging
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -63,13 +63,13 @@ class ImageFolderDataModule(ImageDataModule):
         labels: str | Path | None = None,
         file_column: str | None = None,
         label_column: list[str] | str | None = None,
-        group: Literal[False] | str | None = None,
+        group: bool | str | None = None,
         class_folders: bool = False,
         first_frame: bool = False,
         sep: str | None = None,
         header: int | None = None,
         sheet: str | None = None,
-        split_column: Literal[False] | str | None = None,
+        split_column: bool | str | None = None,
         missing_labels: list[str | int] | None = None,
         as_classes: bool = False,
         **kwargs: Any,
@@ -84,7 +84,13 @@ class ImageFolderDataModule(ImageDataModule):
         self.first_frame = first_frame
         self.layout = Layout(sep, header, sheet)
         missing = None if missing_labels is None else list(map(str, missing_labels))
-        self.label_options = LabelOptions(label_column, split_column, group, missing, as_classes)
+        self.label_options = LabelOptions(
+            label_column,
+            None if split_column is True else split_column,
+            None if group is True else group,
+            missing,
+            as_classes,
+        )
 
     def read(self) -> tuple[ImageSet, ImageSet | None]:
         test_dir = self._test_dir

@@ -36,16 +36,16 @@ class ImageIndex:
 
     def named_by(self, cell: str) -> list[Path]:
         """Return the images that ``cell`` may name, as a path on any machine or as an address."""
-        if found := self._by_path(cell):
-            return found
-        if "/" not in cell and "%" not in cell:
-            return []
         # Label Studio serves local files as /data/local-files/?d=birds/wren%201.jpg.
-        address = unquote(cell.partition("?d=")[2] or cell.partition("?")[0])
-        uploaded = _UPLOADED.search(address)
-        return self._by_path(address) or (
-            self._by_upload.get(_as_uploaded(uploaded[1]), []) if uploaded else []
-        )
+        local = cell.partition("?d=")[2]
+        found = [] if local else self._by_path(cell)
+        if len(found) == 1 or not (local or "/" in cell or "%" in cell):
+            return found
+        address = unquote(local or cell.partition("?")[0])
+        found = self._by_path(address) or found
+        if not found and (uploaded := _UPLOADED.search(address)):
+            return self._by_upload.get(_as_uploaded(uploaded[1]), [])
+        return found
 
     def find(self, cell: str, folder: Path, role: str) -> list[Path]:
         """Return the images that a table in ``folder`` may mean by ``cell``.

@@ -24,6 +24,7 @@ _LABEL_STUDIO_SIGNS = frozenset({"annotation_id", "annotator", "lead_time"})
 _LABEL_STUDIO_COLUMNS = _LABEL_STUDIO_SIGNS | {"id", "created_at", "updated_at", "agreement", "history"}
 _WHOLE_SAMPLE_ANSWERS = ("choices", "taxonomy", "rating", "number")
 _ROBOFLOW = "_classes.csv"
+_LONGEST_RECORD = 1 << 20
 _NO_SPACE = re.compile(r"\S")
 
 
@@ -72,6 +73,11 @@ def _roboflow(table: LabelTable) -> LabelTable:
 
 def _json(path: Path) -> LabelTable:
     with open_text(path) as text:
+        first = text.readline(_LONGEST_RECORD).strip()
+        # One large object, such as COCO's, is no table and is not worth parsing.
+        if path.suffix.lower() == ".json" and first.startswith("{") and not first.endswith("}"):
+            raise _no_records(path)
+        text.seek(0)
         content = text.read()
     # Numbers stay as they were written.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
@@ -87,9 +93,7 @@ def _json(path: Path) -> LabelTable:
             f"{path} is not valid JSON ({cause_of(error)}). Mend it, or export it again."
         ) from error
     if len(records) < 2 or not all(isinstance(record, dict) for record in records):
-        raise NoTable(
-            f"{path} holds no table. Give JSON with an object for each sample, in a list or one on each line."
-        )
+        raise _no_records(path)
     if not all(isinstance(it.get("data"), dict) and "annotations" in it for it in records):
         return _from_records(path, records)
     try:
@@ -99,6 +103,12 @@ def _json(path: Path) -> LabelTable:
     given = {tidy(key) for task in records for key in task["data"]}
     columns = [replace(it, annotated=it.name not in given) for it in _from_records(path, rows).columns]
     return LabelTable(str(path), columns, exported=True)
+
+
+def _no_records(path: Path) -> NoTable:
+    return NoTable(
+        f"{path} holds no table. Give JSON with an object for each sample, in a list or one on each line."
+    )
 
 
 def _after_spaces(content: str, start: int) -> int:

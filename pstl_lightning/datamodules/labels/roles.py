@@ -53,6 +53,8 @@ def names_splits(column: Column) -> bool:
         return True
     marked = sum(cell in spellings for cell in column.cells)
     mostly = marked > sum(map(bool, column.cells)) / 2 and marked > len(spellings)
+    if {value.casefold() for value in spellings} == {"valid"}:  # As against invalid.
+        return False
     return mostly and (plain != {None} or "train" in map(_role_in, spellings))
 
 

@@ -139,6 +139,7 @@ def test_hugging_faces_metadata_wins_over_folders_of_batches(tmp_path, one_table
     [
         ("metadata.jsonl", '{"file_name": "1.png"}\n{"file_name": ', "not valid JSON.*line 2"),
         ("coco.json", '{"images": [], "annotations": []}', "holds no table"),
+        ("coco.json", '{\n"images": []\n}', "holds no table"),
         ("annotations.xml", "<annotations><image>", "not valid XML"),
         ("annotations.xml", "<annotations><track/></annotations>", "CVAT for images"),
     ],
@@ -147,3 +148,12 @@ def test_an_export_that_cannot_be_read_is_named(tmp_path, name, content, message
     (save_noise(tmp_path, TRUTH) / name).write_text(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         ImageFolderDataModule(tmp_path).read()
+
+
+def test_label_studios_local_files_may_have_namesakes(tmp_path):
+    truth = {f"day {day}/{file}": label for day, label in enumerate(["Robin", "Wren"]) for file in TRUTH}
+    addresses = [f"/data/local-files/?d={quote(path)}" for path in truth]
+    table = pd.DataFrame({"image": addresses, "choice": truth.values()})
+    table.to_csv(save_noise(tmp_path, truth) / "export.csv", index=False)
+    images, _ = ImageFolderDataModule(tmp_path, labels="export.csv").read()
+    assert (images.classes, images.labels.tolist()) == (("Robin", "Wren"), [0] * 12 + [1] * 12)

@@ -146,3 +146,7 @@ def test_several_labels_and_measurements_are_no_classes(cells, sign):
 )
 def test_ordinary_classes_are_not_suspected(cells):
     assert require_classes(cells, "t.csv") is None
+
+
+def test_valid_and_invalid_are_no_splits():
+    assert {row.role for row in rows({"label": KINDS, "status": ["valid"] * 11 + ["invalid"]})} == {None}
