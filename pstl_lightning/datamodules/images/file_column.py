@@ -9,7 +9,6 @@ from pstl_lightning.datamodules.images.image_index import ImageIndex, is_whole
 from pstl_lightning.datamodules.labels import Column, LabelTable
 from pstl_lightning.datamodules.labels.label_columns import LABEL_NAME
 from pstl_lightning.datamodules.labels.table import names_of, with_name
-from pstl_lightning.datamodules.tables.cells import ROW_NUMBER
 from pstl_lightning.datamodules.tables.names import bare, person_word
 from pstl_lightning.errors import InputError
 
@@ -58,9 +57,8 @@ def _numbers(table: LabelTable, naming: Sequence[Column], index: ImageIndex) -> 
     """Any counter names ``1.jpg`` by chance, so numbers are taken only if nothing else could be meant."""
     own = [it for it in naming if not LABEL_NAME.fullmatch(bare(it.name)) and not person_word(it.name)]
     most = max(len(column.values) for column in naming)
-    varied = [it for it in own if len(it.values) >= most / 2] or [
-        it for it in naming if len(it.values) == most
-    ]
+    varied = [it for it in own if len(it.values) >= most * _least_variety(it)]
+    varied = varied or [it for it in naming if len(it.values) == most]
     if known := with_name(_FILE_NAME, varied):
         return known
     if spelt_out := [it for it in table.besides(*varied) if _has_suffixes(it)]:
@@ -70,7 +68,13 @@ def _numbers(table: LabelTable, naming: Sequence[Column], index: ImageIndex) -> 
             f"is no image under {index.root}. Correct it or, if the numbers in {names_of(varied)} name the "
             "images, give that column as file_column."
         )
-    return [it for it in varied if it.name and not ROW_NUMBER.fullmatch(it.name)] or varied
+    # pandas and R write a counter without a name.
+    return [it for it in varied if bare(it.name) not in ("", "unnamed0")] or varied
+
+
+def _least_variety(column: Column) -> float:
+    """Return the share of its numbers that must differ. Ages repeat; ids do with several annotators."""
+    return 0.25 if bare(column.name).endswith(("id", "no", "nr", "num", "number")) else 0.9
 
 
 def _has_suffixes(column: Column) -> bool:

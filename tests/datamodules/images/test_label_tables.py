@@ -42,6 +42,9 @@ SAVERS = {
     "JSON": lambda root: TABLE.to_json(root / "labels.json", orient="records", indent=2),
     "JSON lines": lambda root: TABLE.to_json(root / "labels.jsonl", orient="records", lines=True),
     "one-hot": lambda root: save(root, pd.get_dummies(TABLE, columns=["label"], prefix="", prefix_sep="")),
+    "ids beside ages": lambda root: save(
+        root, pd.DataFrame({"no": range(20), "age": [*range(14), *range(6)], "y": LABELS})
+    ),
     "stray case": lambda root: save(root, TABLE.assign(label=["BAR ", *LABELS[1:]])),
 }
 
