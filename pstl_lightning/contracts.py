@@ -191,6 +191,9 @@ class TransferDataModule(LightningDataModule):
     def pair_with(self, source: LightningDataModule) -> None:
         """Agree with the source on what is held out. It is called on the target, before either is set up."""
 
+    def read_for(self, model: type[LightningModule]) -> None:
+        """Learn the class of the model, if that decides how the data is read. It is called before setup."""
+
     def full_test_dataloader(self) -> Any:
         """Return all held-out data, which is scored as ``test_full``. The default is the test set."""
         return self.test_dataloader()

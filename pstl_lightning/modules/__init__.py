@@ -4,6 +4,7 @@ from pstl_lightning.lazy import lazy_exports
 
 _HOMES = {
     "ImageClassifier": "images.classifier",
+    "ImageRegressor": "images.regressor",
     "MacroPlacer": "macro_placer",
     "OutcomeRegressor": "outcome_regressor",
 }

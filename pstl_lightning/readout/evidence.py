@@ -22,6 +22,8 @@ class Evidence:
     """(samples,): a number that is shared by those that were left out together."""
     outputs: Tensor
     """(samples, outputs)"""
+    targets: Tensor
+    """(samples, outputs): the ``values`` of the targets that the fit was given."""
 
 
 def informative(targets: Targets, groups: Tensor) -> Tensor:

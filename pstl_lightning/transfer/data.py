@@ -40,6 +40,7 @@ def load_data(
         if on_built:
             on_built(section, data)
         data.trainer = trainer
+        data_hooks(data).read_for(config.model_class)
         return data
 
     def load(paired: bool) -> Pair:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
-from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet, Indices
+from pstl_lightning.datamodules.images.sets import ArrayPictures, ImageSet
+from pstl_lightning.datamodules.splits.samples import Indices
 from pstl_lightning.datamodules.tables.names import id_key, match
 from pstl_lightning.errors import InputError, cause_of, enough_memory, listed
 from pstl_lightning.files import find_data

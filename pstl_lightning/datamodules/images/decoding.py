@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from pstl_lightning.datamodules.images.copies import Sketches, sketch
+from pstl_lightning.datamodules.images.duplicates import Sketches, sketch
 from pstl_lightning.datamodules.images.pixels import (
     BYTES,
     FULL_RANGES,
@@ -26,7 +26,8 @@ from pstl_lightning.datamodules.images.pixels import (
     usual_range,
     widest,
 )
-from pstl_lightning.datamodules.images.sets import Indices, digest
+from pstl_lightning.datamodules.images.sets import digest
+from pstl_lightning.datamodules.splits.samples import Indices
 from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.threads import in_threads

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 
 from pstl_lightning.datamodules.images.class_folders import Folders, find_splits, list_classes, unlabelled_in
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
-from pstl_lightning.datamodules.images.dataset import ImageSample
 from pstl_lightning.datamodules.images.decoding import FilePictures
 from pstl_lightning.datamodules.images.file_groups import group_files
 from pstl_lightning.datamodules.images.label_tables import LabelReader, find_tables
@@ -18,6 +17,7 @@ from pstl_lightning.datamodules.images.listing import Listing, images_under, not
 from pstl_lightning.datamodules.images.sets import ImageSet
 from pstl_lightning.datamodules.images.table_listings import hold_out_rows, list_rows, table_overrules
 from pstl_lightning.datamodules.labels import LabelOptions, Row
+from pstl_lightning.datamodules.supervised.dataset import Sample
 from pstl_lightning.datamodules.tables import Layout
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import find_data
@@ -130,13 +130,13 @@ class ImageFolderDataModule(ImageDataModule):
             return None
         return ImageSet.unlabelled(str(folder), FilePictures(paths, self.first_frame, compared=False))
 
-    def train_dataloader(self) -> DataLoader[ImageSample]:
+    def train_dataloader(self) -> DataLoader[Sample]:
         loader = super().train_dataloader()
         if self.num_workers:
             # Workers last one epoch, and so would whatever they decoded.
             images: Any = loader.dataset
             for index in np.concatenate([self.indices.train, self.indices.val]):
-                images.images.pictures.read(index[None], images.preprocessing)
+                images.samples.inputs.read(index[None], images.preprocessing)
         return loader
 
     @cached_property

@@ -2,9 +2,7 @@
 
 import copy
 import hashlib
-import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -13,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pstl_lightning.datamodules.class_names import describe_matches, merge_classes
-from pstl_lightning.datamodules.images.copies import Sketches, sketch
+from pstl_lightning.datamodules.images.duplicates import Sketches, sketch
 from pstl_lightning.datamodules.images.pixels import (
     Ranges,
     depth,
@@ -24,21 +21,15 @@ from pstl_lightning.datamodules.images.pixels import (
     to_uint8,
     usual_range,
 )
-from pstl_lightning.errors import InputError, listed
+from pstl_lightning.datamodules.splits.samples import Indices
+from pstl_lightning.datamodules.supervised.sets import Inputs, SampleSet
 from pstl_lightning.networks.preprocessing import Preprocessing
 
-log = logging.getLogger(__name__)
-
-Indices = NDArray[np.int64]
 CHUNK_VALUES = 2**22
 
 
-class Pictures(Protocol):
+class Pictures(Inputs, Protocol):
     """Where pixels come from: an array or files."""
-
-    @property
-    def digests(self) -> Indices:
-        """A number per image that depends on its pixels alone."""
 
     @property
     def sketches(self) -> Sketches:
@@ -51,34 +42,16 @@ class Pictures(Protocol):
     def within(self, ranges: Ranges) -> "Pictures":
         """Return the same pictures, read with these values as black and white."""
 
-    def __len__(self) -> int: ...
-
-    def name(self, index: int) -> str:
-        """Return what ``predict`` calls this image."""
-
     def read(self, indices: Indices, preprocessing: Preprocessing) -> Tensor:
         """Return uint8 images at the network's size: (images, 1 or 3 channels, height, width)."""
 
 
-@dataclass(frozen=True)
-class ImageSet:
-    """Pictures with labels that index ``classes``; ``origin`` names them in messages.
+class ImageSet(SampleSet[Pictures]):
+    """Pictures with their labels: ``ImageSet(origin, pictures, labels, classes)``."""
 
-    ``groups`` names each picture's patient or object, if the user said which belong together.
-    """
-
-    origin: str
-    pictures: Pictures
-    labels: Indices
-    classes: tuple[str, ...]
-    groups: tuple[str, ...] = ()
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    @classmethod
-    def unlabelled(cls, origin: str, pictures: Pictures) -> "ImageSet":
-        return cls(origin, pictures, np.zeros(len(pictures), np.int64), ())
+    @property
+    def pictures(self) -> Pictures:
+        return self.inputs
 
 
 class ArrayPictures:
@@ -132,16 +105,3 @@ def digest(image: NDArray[Any]) -> int:
     if image.shape[-1] == 3 and all(np.array_equal(image[..., 0], image[..., other]) for other in (1, 2)):
         image = image[..., :1]
     return int.from_bytes(hashlib.sha256(np.ascontiguousarray(image).data).digest()[:8], signed=True)
-
-
-def share_classes(train: ImageSet, test: ImageSet) -> tuple[ImageSet, ImageSet]:
-    """Give both sets one list of classes: those of ``train``, then any that only ``test`` has."""
-    classes, places = merge_classes(train.classes, test.classes)
-    if min(places) >= len(train.classes):
-        ours, theirs = (f"{each.origin} ({listed(each.classes, 5)})" for each in (train, test))
-        raise InputError(f"{theirs} shares no class with {ours}. Give the classes the same names in both.")
-    if list(test.classes) != classes:
-        rows = [at if at < len(train.classes) else None for at in places]
-        log.info(f"{test.origin}, against {train.origin}: {describe_matches(test.classes, classes, rows)}.")
-    labels = np.array(places, dtype=np.int64)[test.labels]
-    return replace(train, classes=tuple(classes)), replace(test, labels=labels, classes=tuple(classes))

@@ -1,1 +1,1 @@
-"""Image backbones with their preprocessing, and the image classifier."""
+"""Image backbones with their preprocessing, and the image classifier and regressor."""

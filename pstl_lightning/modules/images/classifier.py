@@ -1,13 +1,15 @@
-"""An image backbone with the task of giving each image one class."""
+"""An image backbone with the task of giving each image one class, or several labels."""
 
 from typing import Literal
 
 from pstl_lightning.modules.images.module import ImageModule
-from pstl_lightning.tasks.multiclass.task import Multiclass
+from pstl_lightning.tasks.goals import ClassifierMetric, Classifying
 
 
 class ImageClassifier(ImageModule):
     """Classify ``(images, labels)`` batches, with images in 0..1. The classes come from the data.
+
+    So does the task: one class for each image, or any number of labels.
 
     Example::
 
@@ -27,8 +29,10 @@ class ImageClassifier(ImageModule):
         classes: Class names or their number, to build the network at once instead of from the data.
         taps: Let the search read every layer. False keeps the bare architecture. Default: true for timm and
             torchvision networks that end in a linear layer.
-        metric: What every method is selected and scored by, and what the search follows: ``accuracy``, or the
-            mean over classes of ``f1``, ``auroc`` or recall (``balanced_accuracy``).
+        metric: What every method is selected and scored by, and what the search follows: ``accuracy``, the
+            default, or the mean over classes of ``f1``, ``auroc`` or recall (``balanced_accuracy``). For
+            several labels: ``micro_f1``, the default, ``accuracy``, ``f1``, ``auroc`` or
+            ``average_precision``.
         class_weights: ``balanced`` makes each class count the same in every method's loss, however rare.
     """
 
@@ -42,12 +46,12 @@ class ImageClassifier(ImageModule):
         transfer: Literal["all", "convolutions"] = "all",
         classes: int | list[str] | None = None,
         taps: bool | None = None,
-        metric: Literal["accuracy", "f1", "auroc", "balanced_accuracy"] = "accuracy",
+        metric: ClassifierMetric | None = None,
         class_weights: Literal["balanced"] | None = None,
     ) -> None:
-        task = Multiclass(metric, class_weights, noun="images")
+        goal = Classifying(metric, class_weights)
         super().__init__(
-            task, backbone, pretrained, image_size, learning_rates, learning_rate, transfer, taps
+            goal, backbone, pretrained, image_size, learning_rates, learning_rate, transfer, taps
         )
         self.save_hyperparameters(ignore="classes")
         if classes:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor, nn
@@ -14,32 +13,29 @@ from torch.nn import functional as F
 from pstl_lightning.contracts import Exportable
 from pstl_lightning.datamodules.images.datamodule import ImageDataModule
 from pstl_lightning.datamodules.images.pixels import Ranges
-from pstl_lightning.datamodules.images.sets import Indices
 from pstl_lightning.errors import InputError
 from pstl_lightning.modules.images.weights import (
     class_names,
-    json_entry,
     load_network,
     pixel_ranges,
-    trained_on,
 )
-from pstl_lightning.modules.supervised.module import SupervisedModule
+from pstl_lightning.modules.supervised.metadata import json_entry
+from pstl_lightning.modules.supervised.module import SAVED, SupervisedModule
 from pstl_lightning.modules.supervised.schedule import BATCH_NORM_RATES, LAYER_NORM_RATES
 from pstl_lightning.networks.backbones.images import Backbone, OwnBackbone, find_backbone
 from pstl_lightning.networks.heads import has_batch_norm, output_tensors
 from pstl_lightning.networks.preprocessing import Preprocessing
 from pstl_lightning.networks.taps import add_taps, is_tap, without_idle_taps
 from pstl_lightning.seeding import seeded
-from pstl_lightning.tasks.task import Task
+from pstl_lightning.tasks.goals import Goal
 
-_SAVED = "image_network"
+_IMAGES = "image_network"
 
 
 class ImageModule(SupervisedModule):
     """An image backbone for any task. ``ImageClassifier`` describes the options.
 
-    ``trained_on`` holds a hash of each picture that the weights have learnt from. It travels with them, so
-    that no later split can test on one. So does ``pixel_ranges``, the black and white of each depth of image.
+    ``pixel_ranges``, the black and white of each depth of image, travels with the weights.
     """
 
     batch_kind = "images"
@@ -50,7 +46,7 @@ class ImageModule(SupervisedModule):
 
     def __init__(
         self,
-        task: Task,
+        goal: Goal,
         backbone: str,
         pretrained: bool | None,
         image_size: int | None,
@@ -60,11 +56,10 @@ class ImageModule(SupervisedModule):
         taps: bool | None,
     ) -> None:
         found = find_backbone(backbone, image_size)
-        super().__init__(task, _pretrained_rates(found, pretrained), learning_rates, learning_rate)
+        super().__init__(goal, _pretrained_rates(found, pretrained), learning_rates, learning_rate)
         if transfer not in ("all", "convolutions"):
             raise InputError(f"transfer: choose all or convolutions, not {transfer!r}.")
         self.transfer = transfer
-        self.trained_on: Indices = np.empty(0, np.int64)
         self.pixel_ranges: Ranges = {}
         self._taps = taps
         self._image_size = image_size
@@ -83,12 +78,13 @@ class ImageModule(SupervisedModule):
         images = (images - self.pixel_mean) / self.pixel_std
         if not isinstance(self.backbone, OwnBackbone):
             images = images.contiguous(memory_format=torch.channels_last)  # A fifth faster on a CPU.
-        outputs: Tensor = self.network(images)
+        outputs: Tensor = self.task(self.network(images))
         return outputs
 
     def adapt_to(self, datamodule: LightningDataModule) -> None:
         """Give the network this data's classes, and the data this network's image size."""
         if isinstance(datamodule, ImageDataModule):
+            datamodule.serve(self)
             self.pixel_ranges = datamodule.training_ranges
         super().adapt_to(datamodule)
 
@@ -96,9 +92,7 @@ class ImageModule(SupervisedModule):
         datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
         if stage == "fit" and isinstance(datamodule, ImageDataModule):
             self.pixel_ranges = datamodule.training_ranges
-            self._fit_to(datamodule.classes, datamodule.train_dataloader)
-        else:
-            super().setup(stage)
+        super().setup(stage)
 
     def begin_stage(self, stage: str, method: str) -> None:
         super().begin_stage(stage, method)
@@ -107,31 +101,28 @@ class ImageModule(SupervisedModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[_SAVED] = {
+        checkpoint[_IMAGES] = {
             "backbone": self.backbone.name,
             "image_size": self.backbone.image_size,
-            "classes": list(self.task.names),
             "preprocessing": dict(vars(self.preprocessing)),
             "pixel_ranges": dict(self.pixel_ranges),
-            "trained_on": torch.tensor(self.trained_on),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if _SAVED not in checkpoint:
+        if _IMAGES not in checkpoint:
             raise InputError(
                 f"This is no checkpoint of an {type(self).__name__}. Give it as source_weights, or pass its "
                 "state_dict to import_weights."
             )
-        super().on_load_checkpoint(checkpoint)
-        saved = checkpoint[_SAVED]
-        before = self.backbone
+        saved = checkpoint[_IMAGES]
+        before = self.backbone, len(self.task.names)
+        # Up to 0.2.0, this entry held the classes and the hashes too.
+        super().on_load_checkpoint({SAVED: {"task": "multiclass", **saved}} | checkpoint)
         self._adopt_geometry(saved["backbone"], saved["image_size"], saved.get("preprocessing", {}))
         # A network that fits stays, because a resumed stage has already frozen parts of it.
-        if self.backbone != before or len(saved["classes"]) != len(self.task.names):
+        if (self.backbone, len(self.task.names)) != before:
             with seeded("network"):
-                self._use_network(self.backbone.checked_build(len(saved["classes"]), drawn=False))
-        self._name_outputs(saved["classes"])
-        self.trained_on = saved["trained_on"].cpu().numpy()
+                self._use_network(self.backbone.checked_build(len(self.task.names), drawn=False))
         self.pixel_ranges = saved.get("pixel_ranges", {})
 
     def import_weights(self, state_dict: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
@@ -141,43 +132,33 @@ class ImageModule(SupervisedModule):
             geometry = json_entry(metadata, "preprocessing")
             self._adopt_geometry(metadata["backbone"], int(size) if size.isdecimal() else None, geometry)
         self._load(state_dict, metadata)
-        self.trained_on = trained_on(metadata)
+        self._import_metadata(metadata)
         self.pixel_ranges = pixel_ranges(metadata)
 
     def export_weights(self) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Return the network's tensors, and metadata that says how to feed it and read its outputs."""
-        return without_idle_taps(self.network.state_dict()), {
-            "backbone": self.backbone.name,
-            "image_size": str(self.backbone.image_size or "default"),
-            "classes": json.dumps(self.task.names),
-            "preprocessing": json.dumps(vars(self.preprocessing)),
-            "pixel_ranges": json.dumps(self.pixel_ranges),
-            "trained_on": self.trained_on.astype(">i8").tobytes().hex(),
-        }
+        return without_idle_taps(self.network.state_dict()), self._input_metadata() | self._weights_metadata()
 
     def export_model(self) -> Exportable:
-        """Return the network from images in 0..1 to logits. It normalises them itself."""
-        _, metadata = self.export_weights()
-        del metadata["trained_on"]
+        """Return the network from images in 0..1 to logits or numbers. It normalises the images itself."""
         left_to_do = vars(self.preprocessing) | {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
-        metadata["preprocessing"] = json.dumps(left_to_do)
-        return Exportable(self, (torch.rand(2, 3, *self.preprocessing.shape),), ["logits"], metadata)
+        metadata = self._input_metadata() | self.task.metadata() | {"preprocessing": json.dumps(left_to_do)}
+        example = torch.rand(2, 3, *self.preprocessing.shape)
+        return Exportable(self, (example,), [self.task.output_name], metadata)
+
+    def _input_metadata(self) -> dict[str, str]:
+        return {
+            "backbone": self.backbone.name,
+            "image_size": str(self.backbone.image_size or "default"),
+            "preprocessing": json.dumps(vars(self.preprocessing)),
+            "pixel_ranges": json.dumps(self.pixel_ranges),
+        }
 
     def _build(self, outputs: int) -> None:
         self._use_network(self.backbone.checked_build(outputs))
 
     def _load_published(self) -> None:
         self._load(self.backbone.published_weights(), {})
-
-    def _prepare(self, datamodule: LightningDataModule) -> None:
-        if isinstance(datamodule, ImageDataModule):
-            datamodule.preprocessing = self.preprocessing
-            datamodule.pixel_ranges = self.pixel_ranges
-            datamodule.never_test_on(self.trained_on)
-
-    def _remember(self, datamodule: LightningDataModule | None, *parts: str) -> None:
-        if isinstance(datamodule, ImageDataModule):
-            self.trained_on = np.union1d(self.trained_on, datamodule.digests(*parts))
 
     def _freeze_convolutions(self, draw_the_rest: bool) -> None:
         self.network.requires_grad_(False)

@@ -1,19 +1,16 @@
 """Build an image network from weights that come from outside: a hub or a weights file."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from pstl_lightning.datamodules.images.pixels import Ranges
-from pstl_lightning.datamodules.images.sets import Indices
 from pstl_lightning.errors import InputError
+from pstl_lightning.modules.supervised.metadata import json_entry, stored_names
 from pstl_lightning.networks.backbones.images import Backbone, OwnBackbone, imagenet_classes
 from pstl_lightning.networks.heads import output_tensors, tensor_names
-from pstl_lightning.networks.loading import CLASS_HINT, check_finite, match_names
+from pstl_lightning.networks.loading import check_finite, match_names
 from pstl_lightning.seeding import seeded
 
 # Tensors that published files have or lack without changing the network's output.
@@ -48,27 +45,9 @@ def load_network(backbone: Backbone, weights: Mapping[str, Tensor]) -> tuple[nn.
 
 def class_names(backbone: Backbone, outputs: int, metadata: Mapping[str, str]) -> list[str] | None:
     """Return the names of a weights file's outputs, or None if nothing says what they are."""
-    if "classes" not in metadata or not outputs:
-        if outputs and len(hinted := json_entry(metadata, CLASS_HINT)) == outputs:
-            return list(hinted)
-        return imagenet_classes() if outputs == 1000 and not isinstance(backbone, OwnBackbone) else None
-    try:
-        names = json.loads(metadata["classes"])
-    except ValueError:
-        names = None
-    if not isinstance(names, list) or len(names) != outputs:
-        raise InputError(
-            f"The weights' metadata 'classes' is not a JSON list of {outputs} names. Correct or remove it."
-        )
-    return [str(name) for name in names]
-
-
-def trained_on(metadata: Mapping[str, str]) -> Indices:
-    """Return the picture hashes that ``export_weights`` wrote. Other programs' files have none."""
-    try:
-        return np.frombuffer(bytes.fromhex(metadata.get("trained_on", "")), ">i8").astype(np.int64)
-    except ValueError:
-        return np.empty(0, np.int64)
+    if names := stored_names(metadata, outputs):
+        return names
+    return imagenet_classes() if outputs == 1000 and not isinstance(backbone, OwnBackbone) else None
 
 
 def pixel_ranges(metadata: Mapping[str, str]) -> Ranges:
@@ -80,14 +59,6 @@ def pixel_ranges(metadata: Mapping[str, str]) -> Ranges:
         }
     except (TypeError, ValueError) as error:
         raise InputError("The weights' metadata 'pixel_ranges' is damaged. Correct or remove it.") from error
-
-
-def json_entry(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
-    """Return the JSON object under ``key``, or an empty one."""
-    try:
-        return dict(json.loads(metadata.get(key, "{}")))
-    except (TypeError, ValueError):
-        return {}
 
 
 def _with_plain_head(weights: dict[str, Tensor], head: Sequence[str]) -> dict[str, Tensor]:

@@ -4,16 +4,18 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.messages import tracked
+from pstl_lightning.modules.supervised.scoring import outputs_of
 from pstl_lightning.networks.heads import scale_outputs
 from pstl_lightning.networks.taps.extraction import Extractor
 from pstl_lightning.readout import Features, Fit, fit_readout
 from pstl_lightning.readout.metric_shift import best_shift
-from pstl_lightning.tasks.task import Task
+from pstl_lightning.tasks.task import Answers, Task
 
 _MOST_COPIES, _MOST_ROWS = 10, 20_000
 
@@ -22,8 +24,8 @@ class Examples(NamedTuple):
     """What a pass over some samples showed, with a row for each, on the CPU."""
 
     inputs: Tensor
-    """The head's."""
     outputs: Tensor
+    """Both are the head's."""
     targets: Tensor
 
 
@@ -39,7 +41,7 @@ def probe(model: nn.Module, network: nn.Module, head: str, train: DataLoader[Any
         for copy in tracked(range(copies), "The probe, reading copies"):
             if is_augmented:
                 dataset.set_epoch(copy)
-            passes.append(read_examples(model, layer, in_order))
+            passes.append(read_examples(model, layer, in_order, task))
         groups = getattr(dataset, "sample_groups", range(len(dataset)))
         features = Features.of(
             torch.cat([own.inputs for own in passes]),
@@ -47,6 +49,8 @@ def probe(model: nn.Module, network: nn.Module, head: str, train: DataLoader[Any
             torch.cat([own.outputs for own in passes]),
         )
         fit = fit_head(features, passes[0].targets, task)
+        if fit.method != "default":
+            task.decide(Answers(fit.cross_validated, passes[0].targets, task.names))
         weight, bias = (layer.get_parameter(name) for name in ("weight", "bias"))
         scale_outputs(network, [f"{head}.weight", f"{head}.bias"], fit.trust)
         weight.add_(fit.weight.T.reshape(weight.shape).to(weight))
@@ -74,8 +78,8 @@ def fit_head(features: Features, targets: Tensor, task: Task) -> Fit:
 
 
 @torch.no_grad()
-def read_examples(model: nn.Module, head: nn.Module, batches: Iterable[list[Tensor]]) -> Examples:
-    """Run ``model`` in eval mode. Its outputs must be those of ``head``."""
+def read_examples(model: nn.Module, head: nn.Module, batches: Iterable[list[Any]], task: Task) -> Examples:
+    """Run ``model`` in eval mode. Its outputs must be what the ``task`` makes of those of ``head``."""
     device = next(head.parameters()).device
     extractor = Extractor(head)
     of_head: list[Tensor] = []
@@ -84,12 +88,13 @@ def read_examples(model: nn.Module, head: nn.Module, batches: Iterable[list[Tens
     with head.register_forward_hook(lambda _, __, output: of_head.append(output)):
         for inputs, targets in tracked(batches, "The probe, reading samples"):
             with extractor.reading() as reading:
-                outputs = model.eval()(inputs.to(device))
-            if not of_head.pop().flatten(1).equal(outputs):
+                outputs = outputs_of(model.eval(), move_data_to_device(inputs, device))
+            given = of_head.pop().flatten(1)
+            if not task(given).equal(outputs):
                 raise InputError(
                     "linear_probe and lp_ft need a backbone that ends in one linear layer. Choose another "
                     "backbone, or leave these methods out."
                 )
-            parts.append((reading.features[extractor.head_site].cpu(), outputs.float().cpu(), targets))
+            parts.append((reading.features[extractor.head_site].cpu(), given.float().cpu(), targets))
     model.train(was_training)
     return Examples(*map(torch.cat, zip(*parts, strict=True)))

@@ -3,28 +3,35 @@
 import copy
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities import move_data_to_device
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.contracts import TransferModule, data_hooks
 from pstl_lightning.datamodules.class_names import match_classes
+from pstl_lightning.datamodules.splits.samples import Indices
+from pstl_lightning.datamodules.supervised.datamodule import SupervisedDataModule
 from pstl_lightning.errors import InputError
 from pstl_lightning.loop import training_loader
 from pstl_lightning.modules.learning_rates import check_rates
 from pstl_lightning.modules.supervised.linear_probe import probe
+from pstl_lightning.modules.supervised.metadata import trained_on
 from pstl_lightning.modules.supervised.schedule import LEARNING_RATES, InverseSquareRoot, OneCycle
 from pstl_lightning.modules.supervised.scoring import (
     Scorecard,
+    kind_of,
     labelled_dataset,
     log_matches,
     names_of,
+    outputs_of,
     targets_of,
 )
 from pstl_lightning.networks.heads import scale_outputs, select_outputs
@@ -33,18 +40,25 @@ from pstl_lightning.packages import defines
 from pstl_lightning.readout import Targets
 from pstl_lightning.search import DatasetMetric
 from pstl_lightning.seeding import derive_seed, run_seed, seeded
-from pstl_lightning.tasks.task import Task
+from pstl_lightning.tasks.goals import Goal
+from pstl_lightning.tasks.task import Answers, Kind, with_columns
 
 log = logging.getLogger(__name__)
+
+SAVED = "supervised"
 
 
 class SupervisedModule(TransferModule, ABC):
     """Learn a ``task`` from ``(inputs, targets)`` batches. A subclass builds and feeds the ``network``.
 
-    The network exists once the task has names for its outputs, which come from the data or with weights.
+    The network exists once the task has names for its outputs, which come from the data or with weights. So
+    does the kind of task. ``forward`` must end by calling the task on the head's outputs.
+
+    ``trained_on`` holds a hash of each sample that the weights have learnt from. It travels with them, so
+    that no later split can test on one.
 
     Args:
-        task: What the outputs mean.
+        goal: Which tasks it learns, and by which metric.
         pretrained_rates: The peak rates that suit the published weights, or None to start from random ones.
         learning_rates: The user's rates to try on the target.
         learning_rate: The user's rate for the source and for a plain Trainer.
@@ -52,21 +66,24 @@ class SupervisedModule(TransferModule, ABC):
 
     monitor = "val_score"
     monitor_mode = "max"
+    batch_kind: str
+    wants_numbers = False
+    """Whether it is a regressor, for which a DataModule reads the labels as numbers."""
     network: nn.Module
     id_column: str
     """The heading of the samples' ids in ``predict``."""
 
     def __init__(
         self,
-        task: Task,
+        goal: Goal,
         pretrained_rates: Sequence[float] | None,
         learning_rates: list[float] | None,
         learning_rate: float | None,
     ) -> None:
         super().__init__()
-        self.task = task
-        self.metric = task.metric
-        self.mode = task.mode
+        self._goal = goal
+        self._take_task(goal.usual_kind)
+        self.trained_on: Indices = np.empty(0, np.int64)
         self.pretrained = pretrained_rates is not None
         self._given_rates = learning_rates, learning_rate
         default_rates = pretrained_rates or LEARNING_RATES
@@ -95,29 +112,43 @@ class SupervisedModule(TransferModule, ABC):
     def _load_published(self) -> None:
         """Take the network with its published weights, and name its outputs."""
 
-    @abstractmethod
-    def _prepare(self, datamodule: LightningDataModule) -> None:
-        """Have ``datamodule`` serve this network outside a Trainer. Inside one, it asks by itself."""
+    # The task, the network and its outputs
 
-    @abstractmethod
-    def _remember(self, datamodule: LightningDataModule | None, *parts: str) -> None:
-        """Note that these parts of the split have shaped the weights, so that no test includes them."""
+    def set_outputs(self, names: Sequence[str], kind: Kind | None = None) -> list[int]:
+        """Build the network with these outputs, or give them to a built one, which keeps those it knows.
 
-    # The network and its outputs
-
-    def set_outputs(self, names: Sequence[str]) -> None:
-        """Build the network with these outputs, or give them to a built one, which keeps those it knows."""
-        if not self.task.names and self.pretrained:
-            self._load_published()
-        elif not self.task.names:
+        Return which outputs are new. Without a ``kind`` of task, the present one stays if the goal allows.
+        """
+        if not self.task.names and not self.pretrained:
+            self._take_task(kind or self.task.kind)
             self._draw_network(names)
-        known = self.task.names
-        if not self._named and len(names) == len(known):
+            return list(range(len(names)))
+        if not self.task.names:
+            self._load_published()
+        before = self.task
+        if kind is None:
+            kind = before.kind if self._goal.allows(before.kind) else self._goal.usual_kind
+        if kind != before.kind:
+            self._take_task(kind)
+        rows: list[int | None]
+        if not self.task.can_keep(before):
+            rows = [None] * len(names)
+        elif not self._named and len(names) == len(before.names):
             log.warning(f"The weights do not name their classes: taking them to be {', '.join(names)}.")
+            rows = list(range(len(names)))
         else:
-            log_matches(names, known)
-            self._select_outputs(match_classes(names, known))
+            log_matches(names, before.names)
+            rows = match_classes(names, before.names)
+        if rows != list(range(len(before.names))):
+            self._select_outputs(rows)
         self._name_outputs(names)
+        return [output for output, row in enumerate(rows) if row is None]
+
+    def _take_task(self, kind: Kind) -> None:
+        """Begin a task of this kind, whose outputs have no names yet."""
+        self.task = self._goal.task(kind, self.batch_kind).to(self.device).train(self.training)
+        self.metric = self.task.metric
+        self.mode = self.task.mode
 
     def _draw_network(self, names: Sequence[str]) -> None:
         with seeded("network"):
@@ -125,8 +156,7 @@ class SupervisedModule(TransferModule, ABC):
         self._name_outputs(names)
 
     def _select_outputs(self, rows: list[int | None]) -> None:
-        if rows == list(range(len(self.task.names))):
-            return
+        self.task.keep_outputs(rows)
         with torch.inference_mode(False):
             select_outputs(self.network, self.head_names, rows, derive_seed(run_seed(), "head"))
             if taps := taps_of(self.network):
@@ -139,14 +169,62 @@ class SupervisedModule(TransferModule, ABC):
     def _head_weights(self) -> Tensor:
         return self.network.get_parameter(self.head_names[0]).detach().to("cpu", copy=True)
 
+    def _start_at_prior(self, outputs: Sequence[int]) -> None:
+        """Spare new outputs the many steps that it takes to learn how rare their labels are."""
+        start = self.task.starting_outputs()
+        bias = self.network.get_parameter(self.head_names[-1])
+        if start is not None and bias.ndim == 1:
+            bias.data[list(outputs)] = start[list(outputs)].to(bias)
+
+    # What travels with the weights
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = without_idle_taps(checkpoint["state_dict"])
         checkpoint["cross_validated"] = self._cross_validated
+        checkpoint[SAVED] = {
+            "task": self.task.kind,
+            "classes": list(self.task.names),
+            "trained_on": torch.tensor(self.trained_on),
+            **self.task.state(),
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if saved := checkpoint.get("cross_validated"):
-            head, scale = saved
+        """Take the task and its names. A subclass then builds a network with as many outputs."""
+        if cross_validated := checkpoint.get("cross_validated"):
+            head, scale = cross_validated
             self._cross_validated = head.cpu(), scale
+        saved = checkpoint[SAVED]
+        self._restore_task(saved["task"], saved["classes"], saved)
+        self._named = True
+        self.trained_on = saved["trained_on"].cpu().numpy()
+
+    def _weights_metadata(self) -> dict[str, str]:
+        """Return what a safetensors file says about the task, and about the samples that were learnt."""
+        return self.task.metadata() | {"trained_on": self.trained_on.astype(">i8").tobytes().hex()}
+
+    def _import_metadata(self, metadata: Mapping[str, str]) -> None:
+        """Take those back, once the outputs have their names. Other programs' files have neither."""
+        self.trained_on = trained_on(metadata)
+        if "classes" in metadata and self._named:
+            self._restore_task(metadata.get("task", "multiclass"), self.task.names, metadata)
+
+    def _restore_task(self, kind: Any, names: Sequence[str], state: Mapping[str, Any]) -> None:
+        # A resumed fit has already weighed the task that it has.
+        if kind != self.task.kind:
+            self._take_task(kind)
+        self.task.names = list(names)
+        self.task.load_state(state)
+
+    def _prepare(self, datamodule: LightningDataModule) -> None:
+        """Have ``datamodule`` serve this network outside a Trainer. Inside one, it asks by itself."""
+        if isinstance(datamodule, SupervisedDataModule):
+            datamodule.serve(self)
+            datamodule.never_test_on(self.trained_on)
+
+    def _remember(self, datamodule: LightningDataModule | None, *parts: str) -> None:
+        """Note that these parts of the split have shaped the weights, so that no test includes them."""
+        if isinstance(datamodule, SupervisedDataModule):
+            self.trained_on = np.union1d(self.trained_on, datamodule.digests(*parts))
 
     # The stages' hooks
 
@@ -154,7 +232,7 @@ class SupervisedModule(TransferModule, ABC):
         """Give the network this data's outputs, and the data this network's preprocessing."""
         self._prepare(datamodule)
         loader = datamodule.train_dataloader()
-        self._fit_to(names_of(loader, self.task), lambda: loader)
+        self._fit_to(names_of(loader, self.task), kind_of(loader), lambda: loader)
         self._training_samples = len(loader.dataset)
 
     def attach_to(self, datamodule: LightningDataModule) -> None:
@@ -164,26 +242,30 @@ class SupervisedModule(TransferModule, ABC):
         else:
             self.adapt_to(datamodule)
 
-    def _fit_to(self, names: Sequence[str], loader: Callable[[], Any]) -> None:
+    def _fit_to(self, names: Sequence[str], kind: Kind | None, loader: Callable[[], Any]) -> None:
         """Take the training data's outputs and weights. Its ``loader`` is made only if those need it."""
-        self.set_outputs(names)
-        self.task.weigh(lambda: targets_of(loader()))
-        self.task.to(next(self.network.parameters()))
+        if kind is not None:
+            self._goal.require(kind)
+        new = self.set_outputs(names, kind)
+        self.task.learn(lambda: targets_of(loader()))
+        self.task.to(next(self.network.parameters()).device)
+        self._start_at_prior(new)
 
     def begin_stage(self, stage: str, method: str) -> None:
         if method == "scratch" and self.pretrained:
             self._draw_network(self.task.names)
+            self._start_at_prior(range(len(self.task.names)))
             self.learning_rates, _ = check_rates(*self._given_rates, LEARNING_RATES)
             self._schedule = InverseSquareRoot()
 
     def trainer_defaults(self, stage: str, method: str) -> dict[str, Any]:
         return self._schedule.trainer_defaults(self._training_samples)
 
-    def search_fitness(self, batch: Sequence[Tensor]) -> Tensor:
+    def search_fitness(self, batch: Sequence[Any]) -> Tensor:
         """Return the task's loss for each sample."""
-        return self.task.loss(self(batch[0]), batch[1])
+        return self.task.loss(outputs_of(self, batch[0]), batch[1])
 
-    def search_targets(self, batch: Sequence[Tensor]) -> Targets | None:
+    def search_targets(self, batch: Sequence[Any]) -> Targets | None:
         return self.task.readout_targets(batch[1])
 
     def search_metric(self) -> DatasetMetric | None:
@@ -192,7 +274,9 @@ class SupervisedModule(TransferModule, ABC):
         if metric is None:
             return None
         maximize = self.task.mode == "max"
-        return DatasetMetric(metric, lambda module, batch: (module(batch[0]), batch[1]), maximize=maximize)
+        return DatasetMetric(
+            metric, lambda module, batch: (outputs_of(module, batch[0]), batch[1]), maximize=maximize
+        )
 
     def fit_probe(self, datamodule: LightningDataModule) -> None:
         """Fit the output layer alone, as the search's readout would with no taps."""
@@ -202,7 +286,7 @@ class SupervisedModule(TransferModule, ABC):
         self._learn_from(datamodule)
 
     def end_method(self, method: str, datamodule: LightningDataModule) -> bool:
-        """Calibrate: by cross-validation if that made this head, and else on the validation samples."""
+        """Calibrate and set thresholds: by cross-validation if that made this head, else by validation."""
         scale = self._cross_validated_scale(method)
         if scale == 1:
             return False
@@ -212,6 +296,7 @@ class SupervisedModule(TransferModule, ABC):
             self._prepare(datamodule)
             answers = self._score(_as_list(datamodule.val_dataloader())[0]).answers()
             scale = self.task.calibration(answers)
+            self.task.decide(answers._replace(outputs=scale * answers.outputs))
             self._remember(datamodule, "val")
         scale_outputs(self.network, self.head_names, scale)
         self._cross_validated = None
@@ -236,8 +321,18 @@ class SupervisedModule(TransferModule, ABC):
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
-            names = self.task.names or names_of(training_loader(self.trainer), self.task)
-            self._fit_to(names, lambda: training_loader(self.trainer))
+            self._fit_to_trainer(lambda: training_loader(self.trainer))
+
+    def _fit_to_trainer(self, loader: Callable[[], Any]) -> None:
+        """Fit to the Trainer's training data if its DataModule is ours, and else to ``loader``."""
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(datamodule, SupervisedDataModule):
+            self._fit_to(datamodule.classes, datamodule.kind, datamodule.train_dataloader)
+        elif self.task.names:
+            self._fit_to(self.task.names, None, loader)
+        else:
+            made = loader()
+            self._fit_to(names_of(made, self.task), kind_of(made), lambda: made)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # The fused step is several times faster, but Lightning cannot clip its gradients in mixed precision.
@@ -256,15 +351,24 @@ class SupervisedModule(TransferModule, ABC):
         if dataset is not None and dataset.classes != self.task.names:
             raise InputError("The network has other classes than the data. Call adapt_to(datamodule) first.")
 
-    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+    def training_step(self, batch: Sequence[Any], batch_idx: int) -> Tensor:
         loss = self.search_fitness(batch).mean()
         self.log("train_loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch[1]))
         return loss
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """A search's generation is one batch. Its thresholds must be there for validation and checkpoints."""
+        for search in self._searches():
+            if (evidence := search.evidence) is not None:
+                self.task.decide(Answers(evidence.outputs, evidence.targets, self.task.names))
+
     def on_fit_end(self) -> None:
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        if any(isinstance(own, ParameterSearch) and own.summary().get("calibrated") for own in callbacks):
+        if any(search.summary().get("calibrated") for search in self._searches()):
             self._cross_validated = self._head_weights(), 1.0
+
+    def _searches(self) -> list[ParameterSearch]:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [callback for callback in callbacks if isinstance(callback, ParameterSearch)]
 
     def _learn_from(self, datamodule: LightningDataModule | None) -> None:
         self._remember(datamodule, "train", "val")
@@ -275,8 +379,8 @@ class SupervisedModule(TransferModule, ABC):
     def on_validation_start(self) -> None:
         self._begin_scoring(self.trainer.val_dataloaders)
 
-    def validation_step(self, batch: Sequence[Tensor], batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._scorecards[dataloader_idx].update(self(batch[0]), batch[1])
+    def validation_step(self, batch: Sequence[Any], batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._scorecards[dataloader_idx].update(outputs_of(self, batch[0]), batch[1])
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -293,7 +397,7 @@ class SupervisedModule(TransferModule, ABC):
         """Return the task's columns, after the samples' ids if the batch has them in place of targets."""
         inputs, *rest = batch if isinstance(batch, list | tuple) else [batch]
         ids = {self.id_column: list(rest[0])} if rest and isinstance(rest[0][0], str) else {}
-        return ids | self.task.columns(self(inputs))
+        return with_columns(ids, self.task.columns(outputs_of(self, inputs)))
 
     def teardown(self, stage: str) -> None:
         # Lightning takes out of eval mode only the layers that existed when it began to score.
@@ -304,7 +408,7 @@ class SupervisedModule(TransferModule, ABC):
     def _begin_scoring(self, given: Any) -> None:
         loaders = _as_list(given)
         if not self.task.names:
-            self.set_outputs(names_of(loaders[0], self.task))
+            self._fit_to_trainer(lambda: loaders[0])
             self._built_while_scoring = True
         self._scorecards = [Scorecard(self.task, loader) for loader in loaders]
 
@@ -330,7 +434,7 @@ class SupervisedModule(TransferModule, ABC):
         was_training = self.training
         self.eval()
         for inputs, targets, *_ in loader:
-            card.update(self(inputs.to(self.device)), targets)
+            card.update(outputs_of(self, move_data_to_device(inputs, self.device)), targets)
         self.train(was_training)
         return card
 

@@ -1,15 +1,15 @@
 """What a loader's targets are, and a network's answers to them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pstl_lightning.datamodules.class_names import describe_matches, match_classes, merge_classes
-from pstl_lightning.datamodules.dataset import LabelledDataset
-from pstl_lightning.tasks.task import Answers, Task
+from pstl_lightning.datamodules.supervised.dataset import ByLength, NetworkInputs, SplitDataset
+from pstl_lightning.tasks.task import Answers, Kind, Task
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Scorecard:
         self._targets.append(targets.cpu())
 
     def answers(self) -> Answers:
-        targets = self.task.renumber(torch.cat(self._targets), self._positions)
+        targets = self.task.renumber(torch.cat(self._targets), self._positions, len(self._names))
         return Answers(torch.cat(self._outputs), targets, self._names)
 
     def covers(self, loader: Any) -> bool:
@@ -49,16 +49,30 @@ class Scorecard:
         )
 
 
-def labelled_dataset(loader: Any) -> LabelledDataset[Any] | None:
+def outputs_of(model: nn.Module, inputs: NetworkInputs | ByLength) -> Tensor:
+    """Run ``model`` on a batch's inputs. Those in a dict are passed by name."""
+    if isinstance(inputs, ByLength):
+        return torch.cat([outputs_of(model, batch) for batch in inputs.batches])[inputs.places]
+    outputs: Tensor = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    return outputs
+
+
+def labelled_dataset(loader: Any) -> SplitDataset[Any] | None:
     """Return a loader's data set, if it is one of this package's."""
     dataset = getattr(loader, "dataset", None)
-    return dataset if isinstance(dataset, LabelledDataset) else None
+    return dataset if isinstance(dataset, SplitDataset) else None
 
 
 def targets_of(loader: Any) -> Tensor:
     """Return every sample's target. Only another package's data set is read for that."""
     dataset = labelled_dataset(loader)
     return torch.cat([batch[1] for batch in loader]) if dataset is None else dataset.targets
+
+
+def kind_of(loader: Any) -> Kind | None:
+    """Return the task that a loader's labels set. Another package's data set does not say."""
+    dataset = labelled_dataset(loader)
+    return None if dataset is None else dataset.samples.kind
 
 
 def names_of(loader: Any, task: Task) -> list[str]:

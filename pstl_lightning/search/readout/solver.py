@@ -193,4 +193,5 @@ class HeadSolver:
         items = items_of(problem, problem.train.sizes.items()) or list(range(problem.train.samples))
         names = problem.origins and problem.origins.ids
         ids = [names[item] for item in items] if names else items
-        return Evidence(ids, labelled.groups, placed(verdict.fit.cross_validated, labelled.kept))
+        outputs = placed(verdict.fit.cross_validated, labelled.kept)
+        return Evidence(ids, labelled.groups, outputs, placed(labelled.targets.values, labelled.kept))

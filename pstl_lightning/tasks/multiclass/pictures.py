@@ -53,9 +53,17 @@ def draw_confusion(counts: NDArray[np.int64], classes: Sequence[str], noun: str,
 
 
 def draw_reliability(
-    confidence: NDArray[np.float32], right: NDArray[np.bool_], error: float, noun: str, path: Path
+    confidence: NDArray[np.float32],
+    right: NDArray[np.bool_],
+    error: float,
+    noun: str,
+    path: Path,
+    of_labels: bool = False,
 ) -> None:
-    """Write a PNG of how often the answers in each bin of ``confidence`` were right, above their number."""
+    """Write a PNG of how often the answers in each bin of ``confidence`` were right, above their number.
+
+    With ``of_labels``, an answer says that one sample has one label. Most of those are near 0.
+    """
     counts, edges = np.histogram(confidence, CALIBRATION_BINS, (0, 1))
     sure, hit = (
         np.histogram(confidence, edges, weights=values.astype(float))[0][counts > 0] / counts[counts > 0]
@@ -69,11 +77,14 @@ def draw_reliability(
     areas = 10 + 300 * counts[counts > 0] / counts.sum()
     top.scatter(sure, hit, areas, clip_on=False, zorder=3)
     title = f"{right.mean():.1%} right, {confidence.mean():.1%} sure: calibration error {error:.3f}"
-    top.set(xlim=(0, 1), ylim=(0, 1), ylabel="answers that were right")
+    title = f"Every label of every sample: calibration error {error:.3f}" if of_labels else title
+    top.set(xlim=(0, 1), ylim=(0, 1), ylabel="had the label" if of_labels else "answers that were right")
     top.set_title(title, fontsize=10, pad=12, y=1)
     top.legend(loc="upper left", frameon=False)
     bottom.stairs(counts, edges, fill=True)
     bottom.set(xlabel="probability of the predicted class", ylabel=noun)
+    if of_labels:
+        bottom.set(xlabel="probability of the label", yscale="log")
     for axis in (top.yaxis, bottom.xaxis):
         axis.set_major_formatter(PercentFormatter(1))
     save_picture(figure, path)

@@ -31,16 +31,13 @@ class Multiclass(Task):
         noun: What pictures call the samples.
     """
 
+    kind = "multiclass"
     mode = "max"
 
     def __init__(
         self, metric: str = "accuracy", class_weights: str | None = None, noun: str = "samples"
     ) -> None:
         super().__init__([], noun)
-        if metric not in METRICS:
-            raise InputError(f"metric: choose from {', '.join(METRICS)}, not {metric!r}.")
-        if class_weights not in (None, "balanced"):
-            raise InputError(f"class_weights: give balanced or leave it out, not {class_weights!r}.")
         self.metric = metric
         self.balanced = class_weights == "balanced"
 
@@ -97,7 +94,7 @@ class Multiclass(Task):
             "probability": [round(value, 6) for value in best.values.tolist()],
         }
 
-    def weigh(self, read_targets: Callable[[], Tensor]) -> None:
+    def learn(self, read_targets: Callable[[], Tensor]) -> None:
         """If balanced, give each class the same total weight, and the training samples a mean weight of 1."""
         if self.balanced:
             counts = read_targets().bincount(minlength=len(self.names))
@@ -110,10 +107,19 @@ class Multiclass(Task):
         return lambda logits, labels: metric(probabilities(logits), labels)
 
     def count_outputs(self, targets: Tensor) -> int:
-        return int(targets.max()) + 1
+        return int(_require_classes(targets).max()) + 1
 
-    def renumber(self, targets: Tensor, positions: Tensor) -> Tensor:
-        return positions[targets]
+    def renumber(self, targets: Tensor, positions: Tensor, count: int) -> Tensor:
+        return positions[_require_classes(targets)]
+
+
+def _require_classes(targets: Tensor) -> Tensor:
+    if targets.ndim != 1:
+        raise InputError(
+            "The network gives each sample one class, and the data has a row of labels for each. Give it "
+            "classes or, to learn several labels from a loader of your own, set metric to micro_f1."
+        )
+    return targets
 
 
 def _chances(answers: Answers) -> Tensor:

@@ -1,6 +1,6 @@
-"""The picture of predicted numbers against true ones."""
+"""The pictures of predicted numbers against true ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,29 @@ from pstl_lightning.figures import save_picture, shortened
 Doubles = NDArray[np.float64]
 MOST_DRAWN = 60
 MOST_POINTS = 20_000
+MOST_PANELS = 9
+
+
+def draw_targets(
+    true: Doubles, predicted: Doubles, names: Sequence[str], medians: Doubles, noun: str, path: Path
+) -> None:
+    """Write a PNG with a panel for each of a few targets, in its own units. Both are (samples, targets)."""
+    shown = np.flatnonzero(np.isfinite(true).any(0))
+    columns = min(len(shown), 3)
+    rows = -(-len(shown) // columns)
+    figure = Figure(figsize=(0.6 + 3.9 * columns, 0.3 + 4.1 * rows), layout="constrained")
+    for panel, at in enumerate(shown, 1):
+        known = np.isfinite(true[:, at])
+        axes = figure.add_subplot(rows, columns, panel)
+        values, answers = true[known, at], predicted[known, at]
+        _draw_points(axes, values, answers, markersize=6)
+        axes.axline((medians[at], medians[at]), slope=1, color="black", linewidth=0.8)
+        both = (*axes.get_xlim(), *axes.get_ylim())
+        axes.set(xlabel="true", ylabel="predicted", xlim=(min(both), max(both)), ylim=(min(both), max(both)))
+        error, blind = (np.abs(values - answer).mean() for answer in (answers, medians[at]))
+        title = f"{shortened(names[at])}, {known.sum():,} held-out {noun}\nMAE {error:.3g}"
+        axes.set_title(f"{title}; the training median's is {blind:.3g}", fontsize=10, parse_math=False)
+    save_picture(figure, path)
 
 
 def draw_errors(
@@ -37,10 +60,14 @@ def draw_errors(
     save_picture(figure, path)
 
 
-def _draw_cloud(axes: Axes, true: Doubles, predicted: Doubles) -> None:
+def _draw_points(axes: Axes, true: Doubles, predicted: Doubles, markersize: int) -> None:
     every = 1 + true.size // MOST_POINTS
     fade = float(np.clip(1500 / true.size, 0.12, 0.6))
-    axes.plot(true[::every].ravel(), predicted[::every].ravel(), ".", markersize=3, alpha=fade)
+    axes.plot(true[::every].ravel(), predicted[::every].ravel(), ".", markersize=markersize, alpha=fade)
+
+
+def _draw_cloud(axes: Axes, true: Doubles, predicted: Doubles) -> None:
+    _draw_points(axes, true, predicted, markersize=3)
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
     reach = 1.1 * float(np.nanquantile(np.abs(true), 0.999)) or 1.0
     axes.set(xlabel="true minus training median, as a share of the range", ylabel="predicted, likewise")

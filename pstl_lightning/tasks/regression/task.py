@@ -43,6 +43,7 @@ class Regression(Task):
     The headline is the mean absolute error over the observed targets, each as a share of its outcome's range.
     """
 
+    kind = "regression"
     metric = "mae"
     mode = "min"
     span: Tensor

@@ -45,6 +45,7 @@ class CalledConfig(Config):
         sections = {"search": Namespace(class_path=strategy), "source": objects["source"] is not None}
         known = Namespace(**options, **sections, strategies=[strategy])
         super().__init__(known, "compare", type(module).__name__, package_of(module))
+        self.model_class = type(module)
         self._described = {"class": _name(module), "hparams": _describe(dict(module.hparams))}
         self._take_wandb()
 

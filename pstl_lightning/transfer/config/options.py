@@ -72,6 +72,7 @@ class Config(ABC):
     The stages get every object from ``build``. ``name`` begins the name of a new run folder.
     """
 
+    model_class: type[Any]
     args: list[str] | None = None
     """The command line, if there was one."""
     implied: Mapping[str, str] = {}

@@ -1,5 +1,6 @@
 """The config of a command line, from which jsonargparse builds each object."""
 
+import pkgutil
 from typing import Any
 
 import yaml
@@ -26,6 +27,7 @@ class ParsedConfig(Config):
         if not options.get("data"):
             raise InputError("The config has no data. Add data: {class_path: ...}, or give --data.")
         super().__init__(options, command, name, package)
+        self.model_class = pkgutil.resolve_name(options.model.class_path)
         self.args, self._parser = args, parser
         defaults = parser.get_defaults(skip_validation=True).trainer
         self._trainer = {key: value for key, value in vars(options.trainer).items() if value != defaults[key]}

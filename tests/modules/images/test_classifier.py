@@ -189,7 +189,7 @@ def test_the_probe_changes_only_the_head_and_matches_logistic_regression():
         "network.head.bias",
     ]
     train, test = (
-        read_examples(module, module.network.head, loader)[::2]
+        read_examples(module, module.network.head, loader, module.task)[::2]
         for loader in (data.train_dataloader(), data.test_dataloader())
     )
     best = max(LogisticRegression(C=c, max_iter=500).fit(*train).score(*test) for c in (10, 1000))

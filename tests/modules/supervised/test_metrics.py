@@ -45,7 +45,7 @@ def test_the_probe_follows_the_metric_and_the_class_weights():
     def recall(*options):
         task = Multiclass(*options)
         task.names = ["common", "rare"]
-        task.weigh(lambda: labels)
+        task.learn(lambda: labels)
         fit = linear_probe.fit_head(Features.of(features.clone()), labels, task)
         return metrics.balanced_accuracy_score(labels, fit.cross_validated.argmax(1))
 

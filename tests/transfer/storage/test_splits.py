@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 from pstl_lightning.datamodules.health import datamodule as health
-from pstl_lightning.datamodules.images import datamodule as images
+from pstl_lightning.datamodules.supervised import datamodule as images
 from tests.test_configs import write_cohort
 
 
@@ -62,8 +62,8 @@ def test_new_rows_take_the_stored_split_at_every_later_resume(photos, monkeypatc
 
 def test_no_row_joins_those_that_tested_on_what_is_now_known_for_a_copy(photos, monkeypatch, refused):
     as_an_earlier_release(photos, monkeypatch, images, "linear_probe")
-    in_pairs = lambda sets, _: [np.arange(len(own)) // 2 for own in sets]  # noqa: E731
-    monkeypatch.setattr(images, "number_groups", in_pairs)
+    in_pairs = lambda samples, *_: np.arange(samples) // 2  # noqa: E731
+    monkeypatch.setattr(images, "link", in_pairs)
 
     assert "Cannot add methods to seed 0" in refused(photos.run, "compare", "out", "--resume=true")
 

@@ -6,7 +6,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from pstl_lightning.datamodules import ImageFolderDataModule
-from pstl_lightning.datamodules.images.copies import find_copies, sketch
+from pstl_lightning.datamodules.images.duplicates import find_duplicates, sketch
 from tests.image_samples import scenes
 
 
@@ -18,7 +18,7 @@ def jpeg(picture, quality):
 
 def pairs(pictures, most=99):
     sketches = np.concatenate([sketch(np.atleast_3d(picture)[None]) for picture in pictures])
-    return {tuple(sorted(pair)) for pair in find_copies(sketches, np.full(len(sketches), most)).tolist()}
+    return {tuple(sorted(pair)) for pair in find_duplicates(sketches, np.full(len(sketches), most)).tolist()}
 
 
 COPIES = {
@@ -70,4 +70,4 @@ def test_a_look_that_too_many_share_is_no_copy():
 @pytest.mark.parametrize("name", ["elpv", "eurosat"])
 def test_real_solar_cells_and_satellite_tiles_are_no_copies(real_data, name):
     sketches = ImageFolderDataModule(real_data / "images" / name / "test").read()[0].pictures.sketches
-    assert not len(find_copies(sketches, np.full(len(sketches), 99)))
+    assert not len(find_duplicates(sketches, np.full(len(sketches), 99)))

@@ -1,7 +1,7 @@
-"""Find the pictures that are resized or recompressed copies of one another.
+"""Find the pictures that are resized or recompressed duplicates of one another.
 
-Both leave a picture's lowest frequencies nearly as they were. Two pictures are copies if those agree closely,
-and far more closely than they do with the next most similar picture: among digits or solar cells, many agree.
+Both leave a picture's lowest frequencies nearly as they were. Two pictures are duplicates if those agree
+closely, and far more so than they do with the next most similar one: among digits or solar cells, many agree.
 """
 
 from functools import lru_cache
@@ -25,12 +25,12 @@ SKETCH = np.dtype(
     ]
 )
 TOLERANCES = {16: 0.15, 32: 0.1, 64: 0.1, 128: 0.05}
-"""The share of their contrast by which copies differ, from the shorter side's pixels."""
+"""The share of their contrast by which duplicates differ, from the shorter side's pixels."""
 FAINT, LIMIT = 10.0, 0.5
 """Rounding does not shrink with contrast, so less of it counts as so many grey levels, up to that share."""
 COLOUR_NOISE = 6.0
 GAP = 3.0
-"""The next most similar picture differs this many times as much as a copy."""
+"""The next most similar picture differs this many times as much as a duplicate."""
 NEIGHBOURS = 32
 LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 
@@ -58,8 +58,8 @@ def sketch(images: NDArray[np.uint8]) -> Sketches:
     return sketches
 
 
-def find_copies(sketches: Sketches, most: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return the (pairs, 2) indices of copies. One with over its ``most`` look-alikes is merely typical."""
+def find_duplicates(sketches: Sketches, most: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the (pairs, 2) indices of duplicates. One with over its ``most`` look-alikes is typical."""
     keys = sketches["shape"][:, :INDEXED, :INDEXED].reshape(len(sketches), -1)
     contrast = np.linalg.norm(keys, axis=1, keepdims=True)
     patterned = np.flatnonzero(contrast > 0.01)  # Nothing tells where a blank picture came from.
@@ -81,7 +81,7 @@ def find_copies(sketches: Sketches, most: NDArray[np.int64]) -> NDArray[np.int64
     pairs = []
     # In the tree's own order, one picture's search visits the memory that the last one's did.
     for rows in np.array_split(tree.indices, len(keys) // 256 + 1):
-        # A rough search is enough to meet a copy, which lies far nearer than all else. It keeps the time
+        # A rough search is enough to meet a duplicate, which lies far nearer than others. It keeps the time
         # about linear, where an exact one in so many dimensions would visit most of the tree.
         rows = rows[neighbours(rows, 3, slack=8)[2].any(1)]
         found, differences, alike = neighbours(rows, NEIGHBOURS, slack=1)
@@ -126,7 +126,7 @@ def _compare(ours: Sketches, theirs: Sketches) -> tuple[Floats, NDArray[np.bool_
 
 
 def _taken_apart(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:
-    """Tell two exposures of one scene, each with noise of its own. A copy keeps the noise, or loses it."""
+    """Tell two exposures of a scene, each with its own noise. A duplicate keeps the noise, or loses it."""
     weaker, stronger = np.sort([_dot(ours, ours), _dot(theirs, theirs)], axis=0)
     return np.asarray(
         (weaker > (4 * GRAIN) ** 2) & (weaker > 0.6 * stronger) & (_dot(ours, theirs) < 0.3 * weaker)

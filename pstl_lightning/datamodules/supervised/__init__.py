@@ -1,0 +1,1 @@
+"""Labelled samples of any kind: their split, its state and the loaders."""
