@@ -77,7 +77,7 @@ def save_pictures(root, pictures):
 def files_of(data):
     """Return the names of the files that train, that validate and that are held out."""
     loaders = (data.train_dataloader(), data.val_dataloader(), data.full_test_dataloader())
-    return [[Path(it.dataset.images.pictures.name(i)).name for i in it.dataset.indices] for it in loaders]
+    return [[Path(it.dataset.samples.inputs.name(i)).name for i in it.dataset.indices] for it in loaders]
 
 
 def labelled(images):

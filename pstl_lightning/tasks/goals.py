@@ -11,7 +11,9 @@ from pstl_lightning.tasks.multilabel.task import Multilabel
 from pstl_lightning.tasks.regression.standardised import StandardisedRegression
 from pstl_lightning.tasks.task import Kind, Task
 
-ClassifierMetric = Literal["accuracy", "f1", "auroc", "balanced_accuracy", "micro_f1", "average_precision"]
+ClassifierMetric = Literal[
+    "accuracy", "f1", "auroc", "balanced_accuracy", "micro_f1", "average_precision", "exact_match"
+]
 RegressorMetric = Literal["mae", "rmse", "r2", "pearson", "spearman"]
 
 _METRICS: dict[Kind, tuple[str, ...]] = {
@@ -29,7 +31,7 @@ _HOLDS = {
 
 @dataclass(frozen=True)
 class Goal:
-    """A ``metric`` of None is the task's default."""
+    """The default ``metric`` of the first of ``kinds`` stands for each task's own default, as None does."""
 
     metric: str | None = None
     class_weights: str | None = None
@@ -48,7 +50,7 @@ class Goal:
         return next(kind for kind in self.kinds if self.allows(kind))
 
     def allows(self, kind: Kind) -> bool:
-        return kind in self.kinds and self.metric in (None, *_METRICS[kind])
+        return kind in self.kinds and self.metric in (None, _METRICS[self.kinds[0]][0], *_METRICS[kind])
 
     def require(self, kind: Kind) -> None:
         """Refuse to learn from data of this kind, unless the model and its metric suit it."""

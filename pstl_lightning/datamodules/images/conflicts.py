@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pstl_lightning.datamodules.images.sets import ImageSet, Indices
+from pstl_lightning.datamodules.images.sets import ImageSet
+from pstl_lightning.datamodules.splits.samples import Indices
 
 log = logging.getLogger(__name__)
 

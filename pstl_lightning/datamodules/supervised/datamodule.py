@@ -97,6 +97,9 @@ class SupervisedDataModule(TransferDataModule, Generic[AnyInputs], ABC):
         """Return the (pairs, 2) indices, over the sets end to end, of samples that are nearly repeats."""
         return _NONE
 
+    def _training_batch_size(self, dataset: SplitDataset[AnyInputs]) -> int:
+        return self.batch_size or (32 if len(dataset) <= 5000 else 128)
+
     def _evaluation_batch_size(self, dataset: SplitDataset[AnyInputs]) -> int:
         return self.batch_size or 32
 
@@ -256,7 +259,7 @@ class SupervisedDataModule(TransferDataModule, Generic[AnyInputs], ABC):
         if self.trainer is not None:
             # After a resume, Lightning starts the workers before it tells the sampler the epoch.
             sampler.set_epoch(coming_epoch(self.trainer))
-        batch_size = self.batch_size or (32 if len(dataset) <= 5000 else 128)
+        batch_size = self._training_batch_size(dataset)
         ends_alone = len(sampler) > batch_size and len(sampler) % batch_size == 1
         return DataLoader(
             dataset,

@@ -29,10 +29,10 @@ class ImageClassifier(ImageModule):
         classes: Class names or their number, to build the network at once instead of from the data.
         taps: Let the search read every layer. False keeps the bare architecture. Default: true for timm and
             torchvision networks that end in a linear layer.
-        metric: What every method is selected and scored by, and what the search follows: ``accuracy``, the
-            default, or the mean over classes of ``f1``, ``auroc`` or recall (``balanced_accuracy``). For
-            several labels: ``micro_f1``, the default, ``accuracy``, ``f1``, ``auroc`` or
-            ``average_precision``.
+        metric: What every method is selected and scored by, and what the search follows: ``accuracy``, or the
+            mean over classes of ``f1``, ``auroc`` or recall (``balanced_accuracy``). With several labels,
+            ``micro_f1`` takes the place of ``accuracy``, beside ``f1``, ``auroc``, ``average_precision`` and
+            ``exact_match``.
         class_weights: ``balanced`` makes each class count the same in every method's loss, however rare.
     """
 
@@ -46,7 +46,7 @@ class ImageClassifier(ImageModule):
         transfer: Literal["all", "convolutions"] = "all",
         classes: int | list[str] | None = None,
         taps: bool | None = None,
-        metric: ClassifierMetric | None = None,
+        metric: ClassifierMetric = "accuracy",
         class_weights: Literal["balanced"] | None = None,
     ) -> None:
         goal = Classifying(metric, class_weights)

@@ -27,7 +27,7 @@ def f1(predicted: Tensor, truth: Tensor) -> Tensor:
     return f1_by_label(predicted, truth).nanmean(-1).nan_to_num()
 
 
-def accuracy(predicted: Tensor, truth: Tensor) -> Tensor:
+def exact_match(predicted: Tensor, truth: Tensor) -> Tensor:
     """Return the share of samples whose labels are all right."""
     return (predicted == truth).all(-1).float().mean(-1)
 
@@ -48,7 +48,7 @@ def _mean_by_label(metric: Callable[..., Tensor], chances: Tensor, truth: Tensor
     return torch.stack(each).mean().float() if each else torch.tensor(otherwise)
 
 
-COUNTING: dict[str, Metric] = {metric.__name__: metric for metric in (micro_f1, f1, accuracy)}
+COUNTING: dict[str, Metric] = {metric.__name__: metric for metric in (micro_f1, f1, exact_match)}
 """These take the predicted labels."""
 RANKING: dict[str, Metric] = {metric.__name__: metric for metric in (auroc, average_precision)}
 """These take the probabilities."""

@@ -20,7 +20,7 @@ def draw_targets(
     true: Doubles, predicted: Doubles, names: Sequence[str], medians: Doubles, noun: str, path: Path
 ) -> None:
     """Write a PNG with a panel for each of a few targets, in its own units. Both are (samples, targets)."""
-    shown = np.flatnonzero(np.isfinite(true).any(0))
+    shown = np.flatnonzero(np.isfinite(true).any(0)).tolist()
     columns = min(len(shown), 3)
     rows = -(-len(shown) // columns)
     figure = Figure(figsize=(0.6 + 3.9 * columns, 0.3 + 4.1 * rows), layout="constrained")

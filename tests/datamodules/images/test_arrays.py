@@ -16,7 +16,7 @@ NAMES = np.array(["ant", "bee", "cat"])
 def read(folder, **changes):
     arrays = {"images": IMAGES, "labels": LABELS, "classes": NAMES, **changes}
     np.savez(folder / "data.npz", **{key: value for key, value in arrays.items() if value is not None})
-    return ArrayDataModule(folder / "data.npz").train_dataloader().dataset.images
+    return ArrayDataModule(folder / "data.npz").train_dataloader().dataset.samples
 
 
 def pixels(images):
