@@ -57,16 +57,25 @@ def photographs():
     def shoot(path, pictures, objects, random):
         pixels, side = pictures["images"], 7 * pictures["images"].shape[1] // 8
         corners = random.integers(0, pixels.shape[1] - side + 1, (len(objects), 2))
-        crops = np.stack([pixels[at, y : y + side, x : x + side] for at, (y, x) in zip(objects, corners, strict=True)])
+        crops = np.stack(
+            [pixels[at, y : y + side, x : x + side] for at, (y, x) in zip(objects, corners, strict=True)]
+        )
         exposed = (crops * random.uniform(0.8, 1, (len(objects), 1, 1, 1))).astype("u1")
-        np.savez(path, images=exposed, labels=pictures["labels"][objects], object=objects + 10**6 * (pictures is test))
+        np.savez(
+            path,
+            images=exposed,
+            labels=pictures["labels"][objects],
+            object=objects + 10**6 * (pictures is test),
+        )
 
     found = []
     with tempfile.TemporaryDirectory() as folder:
         shoot(f"{folder}/test.npz", test, np.arange(2000), np.random.default_rng(0))
         for seed, shots in [(seed, shots) for seed in range(5) for shots in (1, 5)]:
             random = np.random.default_rng(seed)
-            objects = [random.choice(np.flatnonzero(pool["labels"] == label), 10, False) for label in range(10)]
+            objects = [
+                random.choice(np.flatnonzero(pool["labels"] == label), 10, False) for label in range(10)
+            ]
             shoot(f"{folder}/train.npz", pool, np.repeat(np.concatenate(objects), shots), random)
             options = ["--model=ImageClassifier", f"--model.backbone={RESNET}", "--model.image_size=48"]
             options += ["--data=ArrayDataModule", "--data.group=object", "--data.split=enough"]
@@ -76,7 +85,9 @@ def photographs():
         [str(shots), records.spread(own.score), f"{own.ece.mean():.3f}", f"{own.ece.max():.3f}"]
         for shots, own in pd.DataFrame(found).groupby("shots")
     ]
-    records.show("Five seeds", [["Photographs an object", "Accuracy", "Calibration error", "at worst"], *rows])
+    records.show(
+        "Five seeds", [["Photographs an object", "Accuracy", "Calibration error", "at worst"], *rows]
+    )
 
 
 def tokens(sentences=400):
@@ -110,7 +121,9 @@ def tokens(sentences=400):
 
     @torch.no_grad()
     def by_word(network, data, name):
-        outputs = [getattr(network(**{k: own[k] for k in ("input_ids", "attention_mask")}), name) for own in data]
+        outputs = [
+            getattr(network(**{k: own[k] for k in ("input_ids", "attention_mask")}), name) for own in data
+        ]
         return torch.cat([found[own["labels"] >= 0] for found, own in zip(outputs, data, strict=True)])
 
     def labels_of(data):
@@ -130,11 +143,15 @@ def tokens(sentences=400):
         train = list(batches(pool.sample(sentences, random_state=seed)))
         known, labels = by_word(encoder, train, "last_hidden_state"), labels_of(train)
         cut = 4 * len(labels) // 5
-        probes = [LogisticRegression(C=c, max_iter=300).fit(known[:cut], labels[:cut]) for c in (0.01, 0.1, 1, 10)]
+        probes = [
+            LogisticRegression(C=c, max_iter=300).fit(known[:cut], labels[:cut]) for c in (0.01, 0.1, 1, 10)
+        ]
         best = max(probes, key=lambda own: score(labels[cut:], own.predict(known[cut:])))
         scores = {"a probe, tuned for F1": score(truth, best.fit(known, labels).predict(new))}
         for name, network in (("the search", load()), ("the search, with taps", add_taps(load()))):
-            problem = Problem(network, lambda batch, _, own=network: own(**batch).loss, lambda _, own=train: own)
+            problem = Problem(
+                network, lambda batch, _, own=network: own(**batch).loss, lambda _, own=train: own
+            )
             with problem.scoring():
                 Readout().start(problem).advance(0)
             scores[name] = score(truth, by_word(network, held_out, "logits").argmax(1))
@@ -161,7 +178,9 @@ def time_search(case):
 
     Stage._search = repeated
     pretrained = [*task_options(case, 400), "--trainer.precision=bf16-mixed"]
-    records.runs(["fit", *([f"--config=configs/{case}.yaml"] if case in CONFIGS else pretrained), "--method=search"])
+    records.runs(
+        ["fit", *([f"--config=configs/{case}.yaml"] if case in CONFIGS else pretrained), "--method=search"]
+    )
 
 
 def costs(released):
@@ -174,19 +193,24 @@ def costs(released):
                 [sys.executable, "-P", __file__, "--time", case],
                 stdout=subprocess.PIPE,
                 cwd=root,
-                env=os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{root}/benchmarks", "OMP_NUM_THREADS": "1"},
+                env=os.environ
+                | {"PYTHONPATH": f"{root}{os.pathsep}{root}/benchmarks", "OMP_NUM_THREADS": "1"},
             )
             for name, root in (("now", records.ROOT), ("released", released.resolve()))
         }
         found = {name: process.communicate()[0].splitlines() for name, process in started.items()}
-        return {name: json.loads(next(own for own in lines if own[:1] == b"{")) for name, lines in found.items()}
+        return {
+            name: json.loads(next(own for own in lines if own[:1] == b"{")) for name, lines in found.items()
+        }
 
     path = records.RESULTS / "readout_costs.jsonl"
     for case in [*IMAGES, *TEXTS, *CONFIGS]:
         records.record(path, {"case": case}, partial(measure, case))
     rows = [["Case", "CPU seconds", "against the release", "peak MiB", "against the release"]]
     for line in records.newest(path, "case").itertuples():
-        cells = [(f"{line.now[key]:g}", f"{line.now[key] / line.released[key]:.2f}") for key in ("seconds", "mib")]
+        cells = [
+            (f"{line.now[key]:g}", f"{line.now[key] / line.released[key]:.2f}") for key in ("seconds", "mib")
+        ]
         rows.append([line.case, *cells[0], *cells[1]])
     records.show("The search, best of five", rows)
 
@@ -197,7 +221,12 @@ if __name__ == "__main__":
     parser.add_argument("--released", type=Path, help="a checkout of the release")
     parser.add_argument("--time", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    parts = {"losses": losses, "photographs": photographs, "tokens": tokens, "costs": partial(costs, given.released)}
+    parts = {
+        "losses": losses,
+        "photographs": photographs,
+        "tokens": tokens,
+        "costs": partial(costs, given.released),
+    }
     if given.time:
         time_search(given.time)
     else:

@@ -123,3 +123,8 @@ def test_the_text_example_learns_from_a_csv_file(tmp_path):
 
     [scores] = runpy.run_path(str(ROOT / "examples" / "texts.py"))["main"]("texts.csv", "encoder")
     assert scores["test_accuracy"] > 0.9
+
+
+def test_architecture(capsys):
+    assert run_page("docs/architecture.md")["fit"].method in ("ridge", "logistic")
+    assert float(re.findall(r"0\.\d+", capsys.readouterr().out)[0]) > 0.75

@@ -24,6 +24,7 @@ _BLENDS = (
 _BLEND_SAMPLES = 800
 """The blend is chosen on this many samples at most, since each costs the cube of their number."""
 _FEW_COLUMNS = 2048
+_ROUNDING = 2e-5
 
 
 class Blender:
@@ -38,10 +39,9 @@ class Blender:
         mean = values.mean(0) if self._weights is None else self._weights @ values / self._weights.sum()
         self._mean = mean if intercept else torch.zeros_like(mean)
         deviations = values.sub_(self._mean).norm(dim=0) / len(values) ** 0.5
-        varies_beyond_rounding = deviations > 1e-5 * self._mean.abs()
-        self._deviations = deviations.where(varies_beyond_rounding, 0)
-
         widths = [block.width for block in features.blocks]
+        self._deviations = list(map(_beyond_rounding, deviations.split(widths), self._mean.split(widths)))
+
         earlier = sum(not block.final for block in features.blocks)
         ends = (0, earlier - earlier // 2, earlier, len(widths))
         self._blocks_in_part = [end - start for start, end in pairwise(ends)]
@@ -99,9 +99,8 @@ class Blender:
         """
         blocks = self._features.blocks
         peers = [count for count in self._blocks_in_part for _ in range(count)]
-        columns = self._deviations.split([block.width for block in blocks])
         scales = []
-        for block, count, deviations in zip(blocks, peers, columns, strict=True):
+        for block, count, deviations in zip(blocks, peers, self._deviations, strict=True):
             floored = deviations.clamp_min(0.1 * deviations.mean() + 1e-20)
             scale = (deviations > 0) * floored ** (0 if block.final else -power)
             scales.append(scale / ((deviations * scale).norm() * count**0.5).clamp_min(1e-20))
@@ -118,3 +117,9 @@ class Blender:
             kernels -= kernels.mean(1, keepdim=True)
             kernels -= kernels.mean(2, keepdim=True)
         return kernels
+
+
+def _beyond_rounding(deviations: Tensor, means: Tensor) -> Tensor:
+    """Return a block's deviations, with 0 where a column, or the whole block, varies by rounding alone."""
+    varies = (deviations > _ROUNDING * means.abs()) & (deviations.norm() > _ROUNDING * means.norm())
+    return deviations.where(varies, 0)

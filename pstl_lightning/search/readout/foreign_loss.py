@@ -19,23 +19,20 @@ class ForeignLoss(Loss):
     def __init__(self, fitness: HeadFitness, kept: Tensor, targets: Targets, traced: bool) -> None:
         self._fitness = fitness
         self._kept = kept
-        self._samples = fitness.score(self._placed(targets.constant().expand(1, len(targets.values), -1)))[0]
-        self._samples = self._samples.isfinite()
+        blind = targets.constant().expand(1, *targets.values.shape)
+        self._samples = fitness.score(placed(blind, kept))[0].isfinite()
         self._step = _STEP * (targets.spread if isinstance(targets, Numbers) else 1.0)
         reruns, values = fitness.replacements()
         self.has_slopes = values <= _MOST_VALUES and (traced or reruns <= _MOST_RERUNS)
 
     def __call__(self, outputs: Tensor) -> Tensor:
-        return self._fitness.score(self._placed(outputs))[:, self._samples]
+        return self._fitness.score(placed(outputs, self._kept))[:, self._samples]
 
     def with_slopes(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        whole = self._placed(outputs)
+        whole = placed(outputs, self._kept)
         trials = torch.cat([whole - self._step, whole + self._step])
         below, above = self._fitness.when_replaced(whole.repeat(2, 1, 1), trials).chunk(2)
         return self(outputs), (above - below)[:, self._kept] / (2 * self._step)
-
-    def _placed(self, outputs: Tensor) -> Tensor:
-        return placed(outputs, self._kept)
 
 
 def placed(outputs: Tensor, kept: Tensor) -> Tensor:

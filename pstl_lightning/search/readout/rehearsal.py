@@ -53,11 +53,13 @@ class Rehearsal:
         self._batch, self._expected, self.layout, self._rows = self._first_run()
         self.extractor = Extractor(head.layer, head.taps, per_position=self.layout == "positions")
         self.bypass.room = problem.budget.left
+        # First, since a batch with as many samples as tokens would not show the taps which axis is which.
+        alone = self._read_two()
         self.replays, reading = self._find_terms()
         if self.replays.traced:
             own_bytes = sum(tensor.nbytes for tensor in problem.network.parameters())
             self.bypass.room = min(self.bypass.room, max(own_bytes, _LEAST_ROOM))
-        self.sites = self._independent(reading)
+        self.sites = reading.features if self.layout == "positions" else _independent(reading, alone)
         """The features of the sites that can be used."""
         self.unmasked = reading.unmasked
         self.rows_per_sample = self._rows / self._batch.size
@@ -164,25 +166,29 @@ class Rehearsal:
             return torch.allclose(mixed, of_first.where(chosen.cpu(), of_second), rtol=1e-4, atol=1e-7)
         return bool((of_first + of_second - mixed - other).abs() <= 1e-3 * (of_first.abs() + of_second.abs()))
 
-    def _independent(self, reading: Reading) -> dict[Site, Tensor]:
-        """Return the features that two samples also have without the rest of their batch."""
-        if self._head.taps is None or self.layout == "positions" or self._batch.size < 4:
-            return reading.features
-        with self.extractor.reading() as alone, suppress(Exception):  # Users' code may need a whole batch.
+    def _read_two(self) -> Reading:
+        """Return what the taps see of two samples without the rest of their batch, if that can be tried."""
+        if self._head.taps is None or self._batch.size < 4:
+            return Reading()
+        with self.extractor.reading() as reading, suppress(Exception):  # Users' code may need a whole batch.
             self._problem.fitness(self._batch.head(2))
-        if {len(features) for features in alone.features.values()} != {2}:
-            return reading.features
+        return reading
 
-        def is_same(site: Site, together: Tensor) -> bool:
-            if site not in alone.features or alone.unmasked[site] != reading.unmasked[site]:
-                return False
-            gap = (alone.features[site] - together[:2]).nan_to_num().norm()
-            # Wide enough for int8, whose scales depend on the batch.
-            return bool(
-                gap <= 0.75 * together.nan_to_num().std(0).norm() + 1e-4 * together[:2].nan_to_num().norm()
-            )
 
-        return {site: features for site, features in reading.features.items() if is_same(site, features)}
+def _independent(reading: Reading, alone: Reading) -> dict[Site, Tensor]:
+    """Return the features that the first two samples also have ``alone``."""
+    if {len(features) for features in alone.features.values()} != {2}:
+        return reading.features
+
+    def is_same(site: Site, together: Tensor) -> bool:
+        if site not in alone.features or alone.unmasked[site] != reading.unmasked[site]:
+            return False
+        gap = (alone.features[site] - together[:2]).nan_to_num().norm()
+        together = together.nan_to_num()
+        # Wide enough for int8, whose scales depend on the batch.
+        return bool(gap <= 0.75 * together.std(0).norm() + 1e-4 * together[:2].norm())
+
+    return {site: features for site, features in reading.features.items() if is_same(site, features)}
 
 
 def _whole(problem: Problem, batch: Batch) -> Tensor:

@@ -220,3 +220,23 @@ def test_readout_refuses_what_subspace_takes_steps_on():
             [(drawn(4, 100, 3),)],
             Readout(),
         )
+
+
+def test_a_batch_with_as_many_texts_as_tokens_does_not_hide_which_axis_is_which():
+    torch.manual_seed(0)
+    config = transformers.XLNetConfig(30, d_model=16, n_layer=2, n_head=2, d_inner=32, num_labels=3)
+    network = add_taps(transformers.XLNetForSequenceClassification(config))
+    labels = torch.arange(160) % 3
+    ids = torch.randint(1, 10, (160, 8)) + 9 * labels[:, None]
+    ids[:, -1] = 29
+
+    def answers(ids):
+        return network(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+
+    search(
+        network,
+        lambda _, batch: F.cross_entropy(answers(batch[0]), batch[1]),
+        in_batches(ids, labels, size=8),
+    )
+    assert accuracy(answers(ids), labels) > 0.95
+    torch.testing.assert_close(answers(ids[:1]), answers(ids[:8])[:1], atol=0.02, rtol=0)
