@@ -3,9 +3,9 @@
     python benchmarks/readout.py [losses photographs tokens]
     python benchmarks/readout.py costs --released DIR
 
-losses: its share of the fall in test loss that Adam gets, on the tests' small network. photographs: five of each
-object against one. tokens: a head with an output per token against a probe, on WNUT-17. costs: the search's CPU
-seconds, best of five, and the process's peak memory, beside those of the checkout in DIR.
+losses: its share of the fall in test loss that Adam gets, on the tests' small network. photographs: five of
+each object against one. tokens: a head with an output per token against a probe, on WNUT-17. costs: the
+search's CPU seconds, best of five, and the process's peak memory, beside those of the checkout in DIR.
 """
 
 import argparse
@@ -161,7 +161,7 @@ def tokens(sentences=400):
 
 
 def time_search(case):
-    """Print the cost of a case in the checkout that is imported. It repeats a fit's search, and stops there."""
+    """Print the cost of a case in the checkout that is imported. A fit repeats its search, and stops."""
     from pretrained import task_options
 
     from pstl_lightning.transfer.stages import Stage

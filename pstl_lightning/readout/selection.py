@@ -19,7 +19,7 @@ from pstl_lightning.readout.targets import Classes, Labels, Loss, Numbers, Targe
 
 _RIDGE_PENALTIES = 10 ** torch.arange(-3.5, 2.6, 0.5)
 """Penalties are for features whose variances sum to 1."""
-_LOGIT_PENALTIES = (0.2, 0.01, 5e-4, 2.5e-5)
+_LOGIT_PENALTIES: tuple[float, ...] = (0.2, 0.01, 5e-4, 2.5e-5)
 _NUMBER_PENALTIES = tuple(5.0**power for power in range(1, -7, -1))
 """Closer together, since no scaling of the outputs makes up for a poor one."""
 _DEFAULT_PENALTY = 0.3
@@ -197,13 +197,18 @@ class _Selector:
             return []
         losses = [self._loss] if self._loss is not self._targets and self._loss.has_slopes else []
         if not isinstance(self._targets, Numbers) or (
-            not losses and (self._targets.weights == 0).float().mean(0).max() > _MOST_IMPUTED
+            not losses and (self._targets.weights == 0).float().mean() > _MOST_IMPUTED
         ):
             losses.append(self._targets)
         return [fit for loss in losses for fit in self._path(spectrum, loss)]
 
     def _path(self, spectrum: Spectrum, loss: Loss) -> Iterator[Fit]:
-        penalties = _NUMBER_PENALTIES if isinstance(self._targets, Numbers) else _LOGIT_PENALTIES
+        penalties = _LOGIT_PENALTIES
+        if isinstance(self._targets, Numbers):
+            penalties = _NUMBER_PENALTIES
+        elif 2 * len(spectrum.values) > len(self._responses):
+            # So many axes separate any labels, and a lower penalty would only scale the outputs.
+            penalties = _LOGIT_PENALTIES[:2]
         before = math.inf
         for fit in map(
             self._calibrated, logistic_path(spectrum, self._targets, loss, self._constant, penalties)

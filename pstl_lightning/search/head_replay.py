@@ -105,9 +105,10 @@ def _replaying(trace: Trace, output: Tensor) -> OfOutputs:
         return tensors[trace.result]
 
     def each(candidates: Tensor) -> Tensor:
-        # Not every call has a batched form, and torch warns of those that it loops over.
-        with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-            return torch.vmap(one)(candidates)
+        if len(candidates) > 1:
+            # Not every call has a batched form, and torch warns of those that it loops over.
+            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                return torch.vmap(one)(candidates)
         return _one_by_one(one, candidates, like)
 
     return each

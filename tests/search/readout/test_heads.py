@@ -224,7 +224,9 @@ def test_readout_refuses_what_subspace_takes_steps_on():
 
 def test_a_batch_with_as_many_texts_as_tokens_does_not_hide_which_axis_is_which():
     torch.manual_seed(0)
-    config = transformers.XLNetConfig(30, d_model=16, n_layer=2, n_head=2, d_inner=32, num_labels=3)
+    config = transformers.XLNetConfig(
+        vocab_size=30, d_model=16, n_layer=2, n_head=2, d_inner=32, num_labels=3
+    )
     network = add_taps(transformers.XLNetForSequenceClassification(config))
     labels = torch.arange(160) % 3
     ids = torch.randint(1, 10, (160, 8)) + 9 * labels[:, None]
