@@ -1,7 +1,7 @@
 """Gradients through the taps, where gradient checkpointing runs layers again during the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,13 +20,17 @@ def is_in_backward_pass() -> bool:
     return not torch.compiler.is_compiling() and _TRACKER.is_bw
 
 
-@contextmanager
-def outside_checkpoints(inputs: Tensor) -> Iterator[None]:
+def outside_checkpoints(inputs: Tensor) -> AbstractContextManager[object]:
     """Keep what autograd saves here, since a checkpoint that runs its layers again does not pool again."""
+    return _saving_here() if inputs.requires_grad and not torch.compiler.is_compiling() else nullcontext()
+
+
+@contextmanager
+def _saving_here() -> Iterator[None]:
+    """Apart from its caller, because torch 2.10 cannot compile it."""
     with ExitStack() as stack:
-        if inputs.requires_grad and not torch.compiler.is_compiling():
-            with suppress(RuntimeError):  # torch.func allows no such hooks, and so no checkpoints either.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it))
+        with suppress(RuntimeError):  # torch.func allows no such hooks, and so no checkpoints either.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda it: it))
         yield
 
 

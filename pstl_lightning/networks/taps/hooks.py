@@ -305,7 +305,7 @@ class Taps:
 def _full_precision(tensor: Tensor) -> AbstractContextManager[object]:
     """Turn autocast off only where it is on, since an export with an empty such block cannot be loaded."""
     device = tensor.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    is_on = not tensor.is_meta and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if is_on else nullcontext()
 
 

@@ -115,6 +115,8 @@ def exported(name):
 # Longformer's own code branches on its inputs' values, so it cannot be exported with taps or without.
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "longformer"])
 def test_an_exported_program_gives_the_outputs(name):
+    if name == "wavlm" and torch.__version__ < "2.14":
+        pytest.skip("older releases of torch cannot export WavLM, with taps or without")
     program, inputs, expected = exported(name)
     assert_close(program.module()(inputs), expected)
 
