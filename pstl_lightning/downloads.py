@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import urllib.error
 from collections.abc import Callable
 from pathlib import Path
 
@@ -51,23 +52,27 @@ def fetch(mirrors: list[str], path: Path, remedy: str, is_right: Callable[[Path]
 
     Each is tried again, after ever longer waits, for as long as its fault may pass.
     """
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
-        stop=tenacity.stop_after_attempt(ATTEMPTS),
-        wait=BACKOFF,
-        before_sleep=lambda _: log.info("The download of %s failed. Trying again.", path.name),
-        reraise=True,
-    )
     faults = []
     with atomic_write(path) as partial:
         for url in mirrors:
             log.info("Downloading %s to %s.", url, path.parent)
             try:
-                return retrying(_attempt, url, partial, is_right)
+                return retrying(path.name)(_attempt, url, partial, is_right)
             except requests.RequestException as error:
                 faults.append(f"{url}: {_fault(error)}")
                 advice = _LATER if _may_pass(error) and not isinstance(error, _UnexpectedFile) else ""
         raise InputError(f"Cannot download {'; nor '.join(faults)}. {advice}{remedy}")
+
+
+def retrying(name: str) -> tenacity.Retrying:
+    """Return a caller that repeats a download whose fault may pass: ``retrying("weights")(load, url)``."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=BACKOFF,
+        before_sleep=lambda _: log.info("The download of %s failed. Trying again.", name),
+        reraise=True,
+    )
 
 
 def _attempt(url: str, path: Path, is_right: Callable[[Path], bool]) -> None:
@@ -85,7 +90,10 @@ def _attempt(url: str, path: Path, is_right: Callable[[Path], bool]) -> None:
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return error.response.status_code in _PASSING_STATUSES
-    return isinstance(error, (*_BROKEN_OFF, _UnexpectedFile))
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code in _PASSING_STATUSES
+    is_cut = "invalid hash value" in str(error)  # All that torch.hub notices of a cut connection.
+    return is_cut or isinstance(error, (*_BROKEN_OFF, ConnectionError, TimeoutError, _UnexpectedFile))
 
 
 def _fault(error: requests.RequestException) -> str:

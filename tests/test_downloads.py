@@ -1,9 +1,15 @@
 """Downloads from a server that the tests start."""
 
+import hashlib
+import io
+
 import pytest
+import torch
+from torchvision import models
 
 from pstl_lightning.downloads import ATTEMPTS, download
 from pstl_lightning.errors import InputError
+from pstl_lightning.networks.backbones.images import find_backbone
 
 CONTENT = bytes(range(256)) * 40
 
@@ -41,3 +47,15 @@ def test_a_refusal_is_not_tried_again(mirror, get, status):
     with pytest.raises(InputError, match=str(status)):
         get()
     assert len(mirror.asked) == 1
+
+
+def test_torchvisions_weights_come_through_passing_faults(mirror, monkeypatch, tmp_path):
+    weights = models.squeezenet1_1().state_dict()
+    torch.save(weights, content := io.BytesIO())
+    name = f"/squeezenet-{hashlib.sha256(content.getvalue()).hexdigest()[:8]}.pth"
+    mirror.files[name] = content.getvalue()
+    mirror.faults = [503, "cut", "dropped"]
+    monkeypatch.setattr(models.SqueezeNet1_1_Weights.DEFAULT.value, "url", mirror.url + name)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+
+    torch.testing.assert_close(find_backbone("torchvision/squeezenet1_1").published_weights(), weights)

@@ -74,10 +74,16 @@ def non_finite(module: nn.Module, buffers: bool = False) -> list[str]:
     ]
 
 
-def check_finite(module: nn.Module, by_design: Collection[str] = ()) -> None:
-    """Refuse a module that was given NaN or infinity, in any tensor but those named in ``by_design``."""
-    if broken := [name for name in non_finite(module, buffers=True) if name not in by_design]:
-        raise InputError(f"The weights hold NaN or infinity in {broken[0]}. Use a file from a sound run.")
+def require_finite(
+    module: nn.Module,
+    whose: str = "The weights",
+    remedy: str = "Use a file from a sound run.",
+    buffers_but: Collection[str] | None = None,
+) -> None:
+    """Refuse NaN or infinity in what the module has learnt. With ``buffers_but``, in any other buffer too."""
+    found = non_finite(module, buffers=buffers_but is not None)
+    if broken := [name for name in found if name not in (buffers_but or ())]:
+        raise InputError(f"{whose} hold NaN or infinity in {broken[0]}. {remedy}")
 
 
 def _plain(name: str) -> str:

@@ -4,17 +4,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
-
 from pstl_lightning.errors import InputError, cause_of, is_out_of_memory
-from pstl_lightning.networks.loading import non_finite
 from pstl_lightning.packages import MISCONFIGURED, PACKAGES
-
-
-def require_finite(module: nn.Module, whose: str, remedy: str) -> None:
-    """Refuse weights with a NaN or an infinity."""
-    if names := non_finite(module):
-        raise InputError(f"{whose} are not finite: {names[0]} holds NaN or infinity. {remedy}")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from pstl_lightning.transfer.storage.splits import has_split, members
 _FITTING = ("train_dataloader", "val_dataloader")
 _HOOKS = {"data": (*_FITTING, "test_dataloader"), "source": _FITTING}
 _WORDS = {"data": "data", "source": "source data"}
+_ALWAYS_READ = 100_000
 _LIMITS = {"limit_train_batches", "limit_val_batches", "limit_test_batches", "max_steps", "fast_dev_run"}
 
 
@@ -38,8 +39,9 @@ class SeedRecord:
         fingerprint = data_hooks(data).fingerprint()
         if fingerprint is None:
             # A run that limits its batches may have far more samples than it will ever read.
-            every = _LIMITS.isdisjoint(self.config.trainer_options())
             data_sets: list[Any] = [loader.dataset for loader in loaders]
+            is_limited = not _LIMITS.isdisjoint(self.config.trainer_options())
+            every = not is_limited or sum(map(len, data_sets)) <= _ALWAYS_READ
             digests = [(len(samples), sample_digests(samples, every)) for samples in data_sets]
             self.settings[f"{section}.samples"] = hashed(digests)
             fingerprint = spread_digest(digests)

@@ -18,12 +18,12 @@ from pstl_lightning.callbacks.scale_rates import ScaleRates
 from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import atomic_write
-from pstl_lightning.networks.loading import non_finite
+from pstl_lightning.networks.loading import non_finite, require_finite
 from pstl_lightning.search import Subspace
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer import baselines, evaluation, paired_test
 from pstl_lightning.transfer.data import for_trainer
-from pstl_lightning.transfer.failures import lightning_refusals, require_finite
+from pstl_lightning.transfer.failures import lightning_refusals
 from pstl_lightning.transfer.launcher import Launcher
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.plan import RunPlan

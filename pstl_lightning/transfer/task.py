@@ -10,11 +10,11 @@ from pytorch_lightning import LightningDataModule, LightningModule
 from pstl_lightning.callbacks.parameter_search import ParameterSearch
 from pstl_lightning.contracts import module_hooks
 from pstl_lightning.files import find_data
+from pstl_lightning.networks.loading import require_finite
 from pstl_lightning.search import Greedy, Readout, Strategy, Subspace
 from pstl_lightning.search.randomness import reseed
 from pstl_lightning.transfer.config.options import Config, blame
 from pstl_lightning.transfer.data import load_data
-from pstl_lightning.transfer.failures import require_finite
 from pstl_lightning.transfer.fingerprints import digest
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.record import SeedRecord, run_settings

@@ -99,7 +99,7 @@ def run(**changes):
 )
 def test_a_change_is_named_and_touches_nothing(project, monkeypatch, before, after, named):
     monkeypatch.setattr(fingerprints, "_MOST_SAMPLES", 10)
-    before = before | {"trainer": {"max_epochs": 1}}
+    before = before | {"trainer": {"max_epochs": 1, "limit_train_batches": 1}}
     [first] = run(**before)
     files = project.files("out")
 

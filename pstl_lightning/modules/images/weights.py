@@ -10,7 +10,7 @@ from pstl_lightning.errors import InputError
 from pstl_lightning.modules.supervised.metadata import json_entry, stored_names
 from pstl_lightning.networks.backbones.images import Backbone, OwnBackbone, imagenet_classes
 from pstl_lightning.networks.heads import output_tensors, tensor_names
-from pstl_lightning.networks.loading import check_finite, match_names
+from pstl_lightning.networks.loading import match_names, require_finite
 from pstl_lightning.seeding import seeded
 
 # Tensors that published files have or lack without changing the network's output.
@@ -39,7 +39,7 @@ def load_network(backbone: Backbone, weights: Mapping[str, Tensor]) -> tuple[nn.
             "image_size to those that the weights were made with."
         )
     network.load_state_dict(shared, strict=False)
-    check_finite(network)
+    require_finite(network, buffers_but=())
     return network, outputs
 
 

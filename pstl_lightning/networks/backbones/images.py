@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision import models
 
+from pstl_lightning.downloads import retrying
 from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.networks.cifarnet import CifarNet
 from pstl_lightning.networks.preprocessing import Preprocessing
@@ -165,7 +166,7 @@ class TorchvisionBackbone(Backbone):
         return network
 
     def _download(self) -> nn.Module:
-        network: nn.Module = models.get_model(self.architecture, weights="DEFAULT")
+        network: nn.Module = retrying(self.name)(models.get_model, self.architecture, weights="DEFAULT")
         return network
 
     def _own_preprocessing(self) -> Preprocessing:

@@ -16,7 +16,7 @@ from torch import Tensor
 from pstl_lightning.contracts import module_hooks, overridden
 from pstl_lightning.errors import InputError, cause_of, enough_memory
 from pstl_lightning.files import atomic_write
-from pstl_lightning.networks.loading import CLASS_HINT, check_finite, match_names, non_finite
+from pstl_lightning.networks.loading import CLASS_HINT, match_names, non_finite, require_finite
 from pstl_lightning.transfer.storage.checkpoints import STAMP, read_checkpoint
 from pstl_lightning.transfer.storage.formats import FORMAT, check_format
 
@@ -84,7 +84,7 @@ class Weights:
         try:
             with enough_memory("the weights"):
                 self._load(module)
-            check_finite(module, by_design)
+            require_finite(module, buffers_but=by_design)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
         except (KeyError, RuntimeError) as error:
