@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pstl_lightning.datamodules.health.matrix_layout import CPG
 from pstl_lightning.datamodules.health.table import Records
 from pstl_lightning.datamodules.tables.cells import MISSING, label, numbers
-from pstl_lightning.datamodules.tables.names import bare, loose, match
+from pstl_lightning.datamodules.tables.names import id_key, match, names_people, person_word, without_point
 from pstl_lightning.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ Rows = NDArray[np.intp]
 MOST_SEARCHED = 2000
 CPGS_COMPARED = 5000
 NEIGHBOURS = 10
-_PERSON = re.compile(r"(subject|patient|participant|donor|individual|person|family)(id|no)?|samplename")
 
 
 def outcome_copies(features: Records, rows: Rows, names: list[str], outcomes: Doubles) -> dict[str, str]:
@@ -85,13 +84,15 @@ def families(group: str, subjects: list[str], tables: Sequence[Records]) -> list
     """Return each subject's group, from the column or the pattern ``group``, or None if it is neither."""
     for table in tables:
         if (column := match([group], table.names)[0]) is not None and not table.methylation:
-            cells = (cell.removesuffix(".0") for cell in table.values[:, column])
-            return ["" if label(cell) in MISSING else loose(cell) for cell in cells]
+            cells = map(without_point, table.values[:, column])
+            return ["" if label(cell) in MISSING else id_key(cell) for cell in cells]
     try:
         found = [re.match(group, name) for name in subjects]
     except re.error as error:
         raise InputError(f"group: {group!r} is no column and no regular expression ({error}).") from error
-    return [(hit[min(1, hit.re.groups)] or "") if hit else "" for hit in found] if any(found) else None
+    if not any(found):
+        return None
+    return [id_key(hit[min(1, hit.re.groups)] or "") if hit else "" for hit in found]
 
 
 def people(tables: Sequence[Records]) -> dict[str, list[str]]:
@@ -101,10 +102,10 @@ def people(tables: Sequence[Records]) -> dict[str, list[str]]:
         if table.methylation:
             continue
         for name in table.names:
-            if not _PERSON.fullmatch(bare(name)):
+            if person_word(name) is None:
                 continue
             labels = families(name, table.ids, [table]) or []
-            if len(labels) / 10 + 2 < len(set(labels) - {""}) < sum(map(bool, labels)):
+            if names_people(name, labels) and len(set(labels) - {""}) < sum(map(bool, labels)):
                 found[name] = labels
     return found
 

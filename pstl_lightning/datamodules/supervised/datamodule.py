@@ -20,6 +20,7 @@ from pstl_lightning.datamodules.splits.groups import link
 from pstl_lightning.datamodules.splits.samples import ClassifiedSamples, Indices, Mask, Split
 from pstl_lightning.datamodules.splits.sizes import SplitSizes
 from pstl_lightning.datamodules.splits.strata import strata_of
+from pstl_lightning.datamodules.supervised.conflicts import conflicting
 from pstl_lightning.datamodules.supervised.dataset import Runs, Sample, SplitDataset
 from pstl_lightning.datamodules.supervised.sets import AnyInputs, SampleSet, share_classes
 from pstl_lightning.errors import InputError, require_at_least
@@ -168,11 +169,12 @@ class SupervisedDataModule(TransferDataModule, Generic[AnyInputs], ABC):
         return self._unseen(split, self._seen)
 
     def _usable(self) -> Indices:
-        """Return each sample of the pool once, but for those that a test set or the target holds out."""
+        """Return each sample of the pool once, unless it is held out elsewhere or has two classes."""
         held_out = [self._tested.inputs.digests if self._has_test_set else np.empty(0, np.int64)]
         if self._target is not None:
             held_out.append(self._target.digests("val", "full_test"))
-        return _without_repeats(self._pool.inputs.digests, np.concatenate(held_out))
+        conflicts = conflicting(self._sets, self.batch_kind)
+        return _without_repeats(self._pool.inputs.digests, np.concatenate([*held_out, conflicts]))
 
     def _draw(self, usable: Indices) -> Split:
         room = self.sizes.train_count(len(usable)) // 2

@@ -69,3 +69,9 @@ def test_groups_come_from_a_column_or_a_pattern(study):
 def test_samples_of_one_patient_stay_together_unasked(study):
     study.outcomes["Patient ID"] = [f"P{at // 2}" for at in range(60)]
     assert together(read(study.save())) == [[at, at + 1] for at in range(0, 60, 2)]
+
+
+def test_a_few_donors_with_many_samples_stay_together_but_a_familys_size_is_no_group(study):
+    study.outcomes["family"] = [1 + at % 5 for at in range(60)]
+    study.outcomes["donor"] = [f"{'Dd'[at % 2]}{at // 10}" for at in range(60)]
+    assert together(read(study.save())) == [list(range(at, at + 10)) for at in range(0, 60, 10)]

@@ -142,3 +142,12 @@ def test_a_columns_name_is_not_used_as_a_pattern(tmp_path):
     save_noise(tmp_path, [f"{'ab'[n % 2]}/patient{n}.png" for n in range(12)])
     with pytest.raises(InputError, match="'patient' is no column"):
         ImageFolderDataModule(tmp_path, group="patient").read()
+
+
+def test_a_picture_under_two_classes_is_named_and_left_out(tmp_path, caplog):
+    names = [f"{n}.png" for n in range(20)]
+    save_noise(tmp_path, [f"{'ab'[n % 2]}/{name}" for n, name in enumerate(names)])
+    (tmp_path / "a/again.png").write_bytes((tmp_path / "b/1.png").read_bytes())
+    used = {file for part in files_of(ImageFolderDataModule(tmp_path)) for file in part}
+    assert used == set(names) - {"1.png"}
+    assert "conflict" in caplog.text and "again.png (a) and" in caplog.text and "1.png (b)" in caplog.text
