@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from pstl_lightning.networks.taps.layers import is_inside
 from pstl_lightning.networks.taps.pooling import fitting, has_samples, sizes
+from pstl_lightning.networks.taps.windows import Windows
 
 WINDOWED = (nn.Conv1d, nn.AvgPool1d, nn.MaxPool1d)
 """The layers whose arithmetic says what becomes of a mask."""
@@ -43,6 +44,7 @@ class Masks:
 
     def __init__(self) -> None:
         self.may_be_padded = False
+        self.windows: Windows | None = None
         self.outermost: Tensor | None = None
         """The first mask of two axes, which is all that flat weights go by."""
         self._outermost_layer: str | None = None
@@ -58,6 +60,7 @@ class Masks:
 
     def note_inputs(self, inputs: Mapping[str, Any]) -> None:
         """Take the arguments of the network itself."""
+        self.windows = next((value for value in inputs.values() if isinstance(value, Windows)), None)
         # What a mask of another name marks cannot be known.
         self.may_be_padded = any(
             value is not None and ("mask" in name or "len" in name) for name, value in inputs.items()

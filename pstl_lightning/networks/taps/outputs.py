@@ -92,7 +92,7 @@ class Adder:
     def _features(self, site: Site, outputs: Tensor) -> Tensor | None:
         if site not in self._pooled or outputs.ndim < 2:
             return None
-        return features(self._pooled[site], outputs.shape[0])
+        return features(self._pooled[site], outputs.shape[0], self._masks.windows)
 
     def _compute(self, site: Site, compute: Callable[[Tensor], Results], inputs: Tensor) -> Results:
         with outside_checkpoints(inputs):

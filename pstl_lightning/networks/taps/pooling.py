@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pstl_lightning.networks.taps.layers import Tap
+from pstl_lightning.networks.taps.windows import Windows
 
 
 class Pooling(NamedTuple):
@@ -31,10 +32,13 @@ class Moments(NamedTuple):
 
 
 def sizes(tensor: Tensor) -> tuple[int, ...]:
-    """Return the shape as numbers. Comparing symbolic sizes would tie an export to its example's."""
+    """Return the shape as numbers. Comparing symbolic sizes would tie an export to its example's.
+
+    In an export, a size that depends on the data is -1.
+    """
     if not torch.compiler.is_compiling():
         return tensor.shape
-    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in tensor.shape)
+    return tuple((size.node.hint or -1) if isinstance(size, torch.SymInt) else size for size in tensor.shape)
 
 
 def dense(inputs: Tensor, masks: list[Tensor]) -> Tensor:
@@ -124,10 +128,16 @@ def moments(pooling: Pooling, inputs: Tensor) -> Moments:
     return Moments(mean, squares.sum(1), 0)
 
 
-def features(pooled: Moments, samples: int) -> Tensor | None:
-    """Return the means, and then any deviations. A sample's windows, as in Swin, are pooled together."""
+def features(pooled: Moments, samples: int, windows: Windows | None) -> Tensor | None:
+    """Return the means, and then any deviations.
+
+    A sample's windows are pooled together. Unless told, each sample has equally many, as in Swin.
+    """
     mean, square = pooled.mean, pooled.square
-    if mean.shape[0] != samples:
+    if windows is not None and sizes(mean)[0] != sizes(windows.rows)[0]:
+        mean = windows.pool(mean)
+        square = None if square is None else windows.pool(square)
+    elif mean.shape[0] != samples:
         if square is None or mean.shape[0] % samples:
             return None
         mean, square = (rows.unflatten(0, (samples, -1)).mean(1) for rows in (mean, square))

@@ -83,7 +83,8 @@ class Reader:
 
     def finish(self, reading: Reading, outputs: Tensor) -> None:
         """Keep what fits the head's ``outputs``."""
-        found = {site: features(pooled, len(outputs)) for site, pooled in self._pooled.items()}
+        windows = self._masks.windows
+        found = {site: features(pooled, len(outputs), windows) for site, pooled in self._pooled.items()}
         found |= {site: self._find_rows(site, values, outputs) for site, values in self._unpooled.items()}
         reading.features = {site: values for site, values in found.items() if values is not None}
         reading.unmasked = {
