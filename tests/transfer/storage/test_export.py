@@ -17,9 +17,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 from torchvision.transforms.functional import normalize
+from transformers import BertConfig, BertForSequenceClassification
 
-from pstl_lightning import InputError, cli
+from pstl_lightning import InputError, add_taps, cli
 from pstl_lightning.networks.backbones.images import TimmBackbone
+from pstl_lightning.transfer.storage import export
 from pstl_lightning.transfer.storage.export import export_program
 from tests.health_samples import Study
 from tests.transfer.plain import Net
@@ -171,6 +173,58 @@ def test_a_plain_module_is_traced_on_its_example_without_dropout(example):
     export_program(module, Path("model.onnx"))
     [found] = onnxruntime.InferenceSession("model.onnx").run(None, {"points": points.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), module.eval()(points))
+
+
+class Reader(Net):
+    def __init__(self):
+        super().__init__()
+        config = BertConfig(
+            vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+        )
+        self.layers = add_taps(BertForSequenceClassification(config))
+        self.layers.tap_weight.normal_()
+        self.example_input_array = {"ids": torch.full((2, 8), 5), "mask": torch.ones(2, 8).long()}
+
+    def forward(self, ids, mask):
+        return self.layers(input_ids=ids, attention_mask=mask).logits
+
+
+def test_a_plain_module_s_tokens_may_have_any_length():
+    module = Reader()
+    for name in ("model.onnx", "model.pt2"):
+        export_program(module, Path(name))
+    session, program = onnxruntime.InferenceSession("model.onnx"), torch.export.load("model.pt2").module()
+    for length in (3, 30):
+        ids, mask = (
+            torch.randint(1, 9, (4, length)),
+            (torch.arange(length) < torch.arange(2, 6)[:, None]).long(),
+        )
+        [found] = session.run(None, {"ids": ids.numpy(), "mask": mask.numpy()})
+        for outputs in (torch.from_numpy(found), program(ids=ids, mask=mask)):
+            torch.testing.assert_close(outputs, module(ids, mask), atol=1e-3, rtol=1e-3)
+
+
+class Looping(nn.Module):
+    def forward(self, steps):
+        return sum(steps[:, step] * step for step in range(steps.shape[1]))
+
+
+def test_a_length_that_cannot_be_traced_stays_the_example_s(caplog):
+    module, steps = Net(), torch.randn(5, 6, 3)
+    module.layers, module.example_input_array = Looping(), steps
+    export_program(module, Path("model.pt2"))
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(steps), module(steps))
+    assert "takes only the example's" in caplog.text
+
+
+def test_weights_too_large_for_one_onnx_file_lie_beside_it(monkeypatch):
+    monkeypatch.setattr(export, "_MOST_ONNX_BYTES", 1000)
+    module, points = Net(), torch.randn(3, 100)
+    module.layers, module.example_input_array = nn.Linear(100, 100), points
+    export_program(module, Path("out/model.onnx"))
+    assert sorted(path.name for path in Path("out").iterdir()) == ["model.onnx", "model.onnx.data"]
+    [found] = onnxruntime.InferenceSession("out/model.onnx").run(None, {"points": points.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), module(points))
 
 
 class Branching(nn.Module):
