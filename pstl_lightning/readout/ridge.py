@@ -2,7 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+_ONE = 1 + 1e-6
+"""A little more, so that a leverage which rounds to 1 divides by no zero."""
 _AT_ONCE = 2**22
 """How many values of the eigenvectors are gathered in one step."""
 
@@ -49,16 +52,9 @@ class Spectrum:
         residuals = targets - self._level * (self._level.T @ targets)
         residuals = residuals - self._vectors @ (kept[..., None] * (self._vectors.T @ targets))
         for rows in self._groups_by_size():
-            size = rows.shape[1]
-            vectors = self._vectors[rows]  # (groups, size, rank)
-            level = self._level[rows]
-            unexplained = (1 + 1e-6) * torch.eye(size) - level * level.mT
-            if size == 1:
-                residuals[:, rows] /= unexplained - (vectors.square() @ kept.T).movedim(2, 0)[..., None]
-                continue
-            for own, shares in zip(residuals, kept, strict=True):
-                leverage = (vectors * shares) @ vectors.mT
-                own[rows] = torch.linalg.solve_ex(unexplained - leverage, own[rows]).result
+            # With the intercept's, as (groups, size, axes).
+            vectors = torch.cat([self._vectors[rows], self._level[rows]], 2)
+            residuals[:, rows] = _left_out(residuals[:, rows], vectors, F.pad(kept, (0, 1), value=1))
         return residuals / self._roots
 
     def solve(self, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,6 +85,27 @@ class Spectrum:
             for size in sizes.unique().tolist()
             for rows in order[sizes == size].view(-1, size).split(_AT_ONCE // (size * len(self.values)) + 1)
         ]
+
+
+def _left_out(residuals: Tensor, vectors: Tensor, kept: Tensor) -> Tensor:
+    """Undo what each group's rows did for their own ``residuals`` (penalties, groups, size, outputs).
+
+    That solves ``(1 - leverage) x = residuals``, where the leverage is ``vectors * kept @ vectors.mT``.
+    """
+    _, size, axes = vectors.shape
+    if size == 1:
+        return residuals / (_ONE - vectors.square() @ kept.T).movedim(2, 0)[..., None]
+    # For a group with more rows than there are axes, Woodbury's identity gives a smaller system.
+    products = vectors.mT @ vectors if size > axes else None
+    solved = []
+    for own, shares in zip(residuals, kept, strict=True):
+        if products is None:
+            rest = _ONE * torch.eye(size) - (vectors * shares) @ vectors.mT
+            solved.append(torch.linalg.solve_ex(rest, own).result)
+        else:
+            rest = _ONE * torch.eye(axes) - products * shares
+            solved.append(own + (vectors * shares) @ torch.linalg.solve_ex(rest, vectors.mT @ own).result)
+    return torch.stack(solved)
 
 
 def _products(rows: Tensor) -> Tensor:

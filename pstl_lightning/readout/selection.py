@@ -68,7 +68,9 @@ def fit_readout(
     for table in plain:
         fits += selector.fits(table)[1:]
     constant = selector.constant(default)
-    ranked = sorted([constant, *fits], key=lambda fit: fit.loss) if fits else [default]
+    ranked = sorted([constant, *fits], key=lambda fit: fit.loss)
+    if not fits and selector.explains_anything(default):
+        ranked = [default]
     return Ranking(ranked, constant, default, selector.judges, selector.candidates)
 
 
@@ -117,6 +119,11 @@ class _Selector:
         fit = default.transformed(_TIE_BREAKER, self._constant - _TIE_BREAKER * centre)
         blind = self._constant.expand_as(fit.fitted)
         return replace(fit, method="constant", cross_validated=blind, loss=self._constant_loss)
+
+    def explains_anything(self, fit: Fit) -> bool:
+        """Tell whether a fit beats the constant answer on the samples that it has learnt, at least."""
+        learnt, blind = self._loss.totals(torch.stack([fit.fitted, self._constant.expand_as(fit.fitted)]))
+        return bool(learnt < blind)
 
     def _best_constant(self) -> Tensor:
         constant = self._targets.constant()

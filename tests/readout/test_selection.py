@@ -87,7 +87,7 @@ def test_given_outputs_are_kept_where_they_know_more_than_the_features(kind):
 def test_one_sample_gives_a_finite_fit_and_no_evidence(kind):
     inputs, targets = task(kind, 1, 0)
     ranking = fit_readout(Features.of(inputs), targets)
-    assert ranking.best is ranking.default and not ranking.judges.any()
+    assert ranking.best.method in ("default", "constant") and not ranking.judges.any()
     assert ranking.best.predict(drawn(5, 20)).isfinite().all()
 
 

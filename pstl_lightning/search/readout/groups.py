@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.search.problem import Problem
@@ -52,7 +53,11 @@ def with_duplicates(
     sketches = rows.new_zeros(len(groups), 4).index_add_(0, sample_of_row, rows)
     order = sketches[:, 0].argsort()
     # Equal samples in other batches differ by rounding.
-    alike = (sketches[order].diff(dim=0).abs() <= 1e-3 * sketches.std(0, correction=0)).all(1)
+    sketches = sketches[order] / (1e-3 * sketches.std(0, correction=0)).clamp_min(1e-30)
+    alike = (sketches.diff(dim=0).abs() <= 1).all(1)
+    # Samples that lie densely along a curve must not chain into one group.
+    run_start = (torch.arange(len(order)) * ~F.pad(alike, (1, 0))).cummax(0).values
+    alike &= ((sketches[:, 0] - sketches[run_start, 0]) / 4).floor().diff() == 0
     if not alike.any():
         return groups
     pairs = groups[order[:-1][alike]].numpy(), groups[order[1:][alike]].numpy()

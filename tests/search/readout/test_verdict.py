@@ -136,3 +136,18 @@ def test_a_module_s_own_targets_spare_the_trials_unless_the_fitness_is_another(m
     monkeypatch.setattr(solver, "find_targets", None)
     fit(Telling(network := wide()), loader())
     assert mean_loss(network, loader(seed=1), errors) < 0.05
+
+
+def test_samples_that_all_look_alike_get_the_best_constant_answer():
+    labels, network = (torch.arange(100) % 5 == 0).long(), wide(2)
+    alike = torch.ones(100, 1, 8, 8)
+    search, _ = run(Readout(), problem_for(network, DataLoader(TensorDataset(alike, labels), 50)), 1)
+    assert float(network(alike[:1]).softmax(1)[0, 1]) == pytest.approx(0.2, abs=0.01)
+    assert "best constant answer" in search.findings().notes[-1]
+
+
+def test_samples_that_lie_densely_on_a_line_are_no_duplicates():
+    inputs = torch.linspace(-1, 1, 8000)[:, None]
+    data = DataLoader(TensorDataset(inputs, 3 * inputs), 2000)
+    search, _ = run(Readout(), problem_for(nn.Linear(1, 1), data, loss=F.mse_loss), 1)
+    assert search.head_outputs().evidence.groups.bincount().max() < 20
