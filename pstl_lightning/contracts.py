@@ -61,11 +61,11 @@ class TransferModule(LightningModule):
     metric: str | None = None
     """The name of the headline metric: ``test_step`` logs ``test_<metric>``. None picks a logged value."""
     mode: str | None = None
-    """``max`` or ``min``: whether the metric should be high or low. None goes by its name."""
+    """``max`` or ``min``: whether it should be high or low. None asks ``higher_is_better``, then its name."""
     monitor: str | None = None
     """The logged value that stops training early, and picks the epoch and rate. None picks a logged value."""
     monitor_mode: str | None = None
-    """``max`` or ``min``. None goes by its name."""
+    """``max`` or ``min``. None is settled as for ``mode``."""
     default_method: str = "search"
     """What ``fit`` runs when it is given no method."""
     unsuited_methods: Sequence[str] = ()
@@ -253,6 +253,6 @@ def _check_spelling(kind: type, contract: type) -> None:
     for name in sorted({name for name in dir(kind) if name[0] != "_"} - {*dir(contract), "learning_rate"}):
         for meant in difflib.get_close_matches(name, unset, n=1, cutoff=0.85):
             message = f"{kind.__name__}.{name} looks like a misspelt {meant}. Rename it, or define both."
-            if issubclass(kind, contract) or meant == "pair_with":
+            if issubclass(kind, contract) or meant in ("pair_with", "anonymise"):
                 raise InputError(message)
             logging.getLogger(__name__).warning(message)

@@ -55,6 +55,8 @@ def test_a_misspelt_member_is_refused_where_the_class_is_defined(base, name, mea
 def test_a_plain_class_is_refused_if_data_could_leak_and_else_warned(caplog):
     with pytest.raises(InputError, match="misspelt pair_with"):
         data_hooks(type("Mine", (pl.LightningDataModule,), {"pair_wth": print})())
+    with pytest.raises(InputError, match="misspelt anonymise"):
+        module_hooks(type("Mine", (pl.LightningModule,), {"anonymize": print})())
 
     module_hooks(type("Mine", (pl.LightningModule,), {"expert_weights": print})())
     assert "misspelt export_weights" in caplog.text

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics.classification import MulticlassF1Score
 
@@ -22,6 +23,9 @@ SEARCHES = {
         Subspace(steps=2, population=4), fitness=lambda m, b: m.loss(b) ** 2
     ),
     "per tap": lambda: ParameterSearch(),
+    "per tap, on a hinge": lambda: ParameterSearch(
+        fitness=lambda m, b: F.multi_margin_loss(m(b[0]), b[1], p=2)
+    ),
     "per tap, on F1": lambda: ParameterSearch(
         fitness=DatasetMetric(MulticlassF1Score(3), lambda m, b: (m(b[0]), b[1]))
     ),

@@ -1,6 +1,7 @@
 """The DataModule of the health domain."""
 
 import copy
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -34,6 +35,8 @@ from pstl_lightning.datamodules.splits.sizes import SplitSizes
 from pstl_lightning.errors import InputError, require_at_least, require_between
 from pstl_lightning.files import file_digest
 from pstl_lightning.seeding import run_seed
+
+log = logging.getLogger(__name__)
 
 Part = Literal["fit", "val", "training", "test", "held_out"]
 Mark = Literal[".", ","]
@@ -171,7 +174,13 @@ class HealthDataModule(TransferDataModule):
         """Read and check the files. Nothing is fitted yet, since Lightning loads a checkpoint after this."""
         self._file("features")
         if stage != "predict":
-            _ = self.cohort, self.source and self.source.cohort
+            _ = self.cohort
+            try:
+                _ = self.source and self.source.cohort
+            except InputError as error:
+                # Whoever has trained weights need not have the source's files. Its group still binds.
+                log.info("The source's data cannot be read, so only its options are used: %s", error)
+                self.source = None
         if stage == "fit":
             _ = self.split
 

@@ -95,6 +95,15 @@ def test_a_group_given_to_one_of_a_pair_binds_both(study, told):
     assert not any(held_out & set(study.outcomes.home[data.split.training]) for data in pair.values())
 
 
+def test_the_group_of_a_source_whose_files_are_gone_still_binds_the_target(study):
+    study.outcomes["home"] = np.arange(60) % 20
+    target = HealthDataModule(**study.save().files())
+    target.pair_with(HealthDataModule(**study.files("gone.csv"), group="home"))
+    target.setup("fit")
+    homes = study.outcomes.home
+    assert not set(homes[target.split.held_out]) & set(homes[target.split.training])
+
+
 def test_a_source_joined_by_another_id_column_holds_out_the_same_subjects(study):
     study.outcomes["array_id"] = [f"A{at}" for at in range(60, 0, -1)]
     study.betas.index = study.outcomes["array_id"]
