@@ -49,7 +49,7 @@ class ArrayDataModule(ImageDataModule):
         if self.train_file is None:
             raise InputError("ArrayDataModule needs train: an .npz file with images and labels.")
         test = None if self.test_file is None else find_data(self.test_file, "test")
-        return read_npz_pair(find_data(self.train_file, "train"), test, self.group)
+        return read_npz_pair(find_data(self.train_file, "train"), test, self.group, self.wants_numbers)
 
     def read_unlabelled(self) -> ImageSet | None:
         if self.predict_file is None:
@@ -59,7 +59,7 @@ class ArrayDataModule(ImageDataModule):
 
 
 def read_npz_pair(
-    train: Path, test: Path | None, group: str | None = None
+    train: Path, test: Path | None, group: str | None = None, numbers: bool = False
 ) -> tuple[ImageSet, ImageSet | None]:
     """Read both files. If only one names its classes, the names hold for the other too."""
     files = [(path, _open(path, group)) for path in (train, test) if path is not None]
@@ -70,7 +70,11 @@ def read_npz_pair(
         count = len(pictures.pixels)
         if "labels" not in arrays:
             raise InputError(f"{path} has no array 'labels'. Save one label per image under that key.")
-        labels, classes = _labels(path, arrays["labels"], arrays.get("classes", names), count)
+        given = arrays["labels"], arrays.get("classes", names)
+        if numbers or _has_several(arrays["labels"]):
+            labels, classes = _columns(path, *given, count, numbers)
+        else:
+            labels, classes = _labels(path, *given, count)
         if group is not None and (group not in arrays or arrays[group].size != count):
             raise InputError(f"group: {path} has no array {group!r} of {count} values. Save one per image.")
         groups = () if group is None else tuple(map(id_key, _text(path, arrays[group].ravel())))
@@ -128,6 +132,44 @@ def _pictures(path: Path, images: NDArray[Any], like: ArrayPictures | None = Non
             raise InputError(f"{path}: {error}. Save the images as uint8, or as floats in 0..1.") from error
 
 
+def _has_several(labels: NDArray[Any]) -> bool:
+    is_table = labels.ndim == 2 and min(labels.shape) > 1 and labels.dtype.kind in "buif"
+    return is_table and bool(np.isin(labels, (0, 1)).all()) and not _one_hot(labels)
+
+
+def _columns(
+    path: Path, labels: NDArray[Any], names: NDArray[Any] | None, count: int, numbers: bool
+) -> tuple[NDArray[Any], tuple[str, ...]]:
+    """Return several labels an image, or else its numbers, and their names."""
+    if (
+        labels.dtype.kind not in "buif"
+        or labels.shape[:1] != (count,)
+        or labels.ndim > 2
+        or np.isinf(labels).any()
+    ):
+        raise InputError(
+            f"{path}: labels is no row of finite numbers for each of {count} images. Save those."
+        )
+    labels = labels.reshape(count, -1)
+    width = labels.shape[1]
+    classes = _names(path, names) or (("label",) if width == 1 else tuple(map(str, range(width))))
+    if len(classes) != width:
+        raise InputError(
+            f"{path}: labels has {width} column(s), and classes {len(classes)} names. Name each column."
+        )
+    if np.isnan(labels).all(1).any():
+        raise InputError(f"{path}: some images have no number at all. Save those under predict instead.")
+    return labels.astype(np.float64 if numbers else bool), classes
+
+
+def _names(path: Path, names: NDArray[Any] | None) -> tuple[str, ...] | None:
+    classes = None if names is None else tuple(_text(path, names.ravel()))
+    if classes is not None and len(set(classes)) < len(classes):
+        twice = next(name for name in classes if classes.count(name) > 1)
+        raise InputError(f"{path}: classes names {twice!r} twice. Give each class its own name.")
+    return classes
+
+
 def _labels(
     path: Path, labels: NDArray[Any], names: NDArray[Any] | None, count: int
 ) -> tuple[Indices, tuple[str, ...]]:
@@ -137,10 +179,7 @@ def _labels(
         labels = labels.argmax(1)
     if labels.shape != (count,):
         raise InputError(f"{path}: labels has shape {labels.shape} for {count} images. Save one label each.")
-    classes = None if names is None else tuple(_text(path, names.ravel()))
-    if classes is not None and len(set(classes)) < len(classes):
-        twice = next(name for name in classes if classes.count(name) > 1)
-        raise InputError(f"{path}: classes names {twice!r} twice. Give each class its own name.")
+    classes = _names(path, names)
 
     if labels.dtype.kind in "US":
         texts = _text(path, labels)
@@ -150,7 +189,10 @@ def _labels(
             raise InputError(f"{path}: the label {min(unknown)!r} is not in classes. Add or correct it.")
         return np.array([index[text] for text in texts], dtype=np.int64), classes
     if labels.dtype.kind not in "buif" or not (np.isfinite(labels) & (labels == np.floor(labels))).all():
-        raise InputError(f"{path}: some labels are missing or fractional. Save whole numbers or names.")
+        raise InputError(
+            f"{path}: some labels are missing or fractional. Save whole numbers or names, "
+            "or give ImageRegressor as the model."
+        )
     values, inverse = np.unique(labels.astype(np.int64), return_inverse=True)
     if classes is None:
         return inverse, tuple(map(str, values))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from pstl_lightning.datamodules.class_names import merge_classes
 from pstl_lightning.datamodules.images.decoding import printable
 from pstl_lightning.datamodules.images.listing import (
@@ -61,25 +63,27 @@ def find_splits(root: Path, test_dir: Path | None) -> Folders:
 
 def list_classes(roots: Sequence[Path], skip: Path | None = None, any_name: bool = False) -> Listing:
     """List the class folders in ``roots``, but ``skip``. ``no_label`` is one only with ``any_name``."""
-    found = Listing(roots[0], [], [], [])
+    paths: list[Path] = []
+    labels: list[int] = []
+    classes: list[str] = []
     for root in roots:
         folders = _with_images(root, skip)
         if not any_name and (unlabelled := unlabelled_in([root])):
             folders = [folder for folder in folders if not says_unlabelled(folder.name)]
             log.info(f"{root}: {len(unlabelled)} image(s) have no label, and are left for predict.")
-        found.classes[:], places = merge_classes(found.classes, [printable(it.name) for it in folders])
+        classes, places = merge_classes(classes, [printable(it.name) for it in folders])
         for label, images in zip(places, map(images_under, folders), strict=True):
-            found.paths.extend(images)
-            found.labels.extend([label] * len(images))
+            paths.extend(images)
+            labels.extend([label] * len(images))
         note_skipped(root)
-        if found.paths and (loose := len(images_in(root))):
+        if paths and (loose := len(images_in(root))):
             log.warning(f"{root}: ignoring {loose} image(s) that lie in no class folder.")
-    if not found.paths:
+    if not paths:
         raise InputError(
             f"{roots[0]} has no class folders with images. Put each image in a folder named for its class, "
             f"such as {roots[0] / 'cat' / '1.jpg'}; unlabelled images go in predict_dir."
         )
-    return found
+    return Listing(roots[0], paths, np.array(labels, np.int64), classes)
 
 
 def unlabelled_in(roots: Sequence[Path]) -> list[Path]:

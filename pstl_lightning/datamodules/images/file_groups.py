@@ -31,7 +31,7 @@ def group_files(
     """
     paths = [path for listing in listings for path in listing.paths]
     ids = [rows[path].ids if path in rows else () for path in paths]
-    people = find_people(ids, [listing.classes[label] for listing in listings for label in listing.labels])
+    people = find_people(ids, [name for listing in listings for name in _class_of_each(listing)])
     column = next((found for table in tables if group and (found := table.find(group))), None)
     if column is not None:
         causes = {kind_of(column.name): column.name} | people
@@ -51,6 +51,11 @@ def group_files(
     log.info(f"{root}: keeping {len(set(names)):,} groups whole, by {listed(causes.values(), quoted=True)}.")
     remaining = iter(names)
     return [tuple(islice(remaining, len(listing.paths))) for listing in listings]
+
+
+def _class_of_each(listing: Listing) -> list[str]:
+    """Images with several labels, or with numbers, have none."""
+    return [listing.classes[label] if label.ndim == 0 else "" for label in listing.labels]
 
 
 def _require_filled(paths: Sequence[Path], ids: Sequence[Sequence[Id]], column: str) -> None:

@@ -1,6 +1,7 @@
 """Image files, labelled by their folders or by a table."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from pstl_lightning.datamodules.images.label_tables import LabelReader, find_tab
 from pstl_lightning.datamodules.images.listing import Listing, images_under, note_skipped
 from pstl_lightning.datamodules.images.sets import ImageSet
 from pstl_lightning.datamodules.images.table_listings import hold_out_rows, list_rows, table_overrules
-from pstl_lightning.datamodules.labels import LabelOptions, Row
+from pstl_lightning.datamodules.labels import Labelling, LabelOptions, Row
 from pstl_lightning.datamodules.supervised.dataset import Sample
 from pstl_lightning.datamodules.tables import Layout
 from pstl_lightning.errors import InputError
@@ -40,7 +41,9 @@ class ImageFolderDataModule(ImageDataModule):
             ``data_dir``, or else the held-out ones.
         labels: Table of file names and labels. Default: the one in ``data_dir``, if it has no class folders.
         file_column: The table's column of file names, if several name images.
-        label_column: The table's column of classes, or a list of columns of 0 and 1, one for each class.
+        label_column: The table's column of classes or numbers, or a list of columns. For a classifier those
+            have 0 and 1: several labels an image, or classes if each row has exactly one 1. For a regressor
+            they are several targets.
         group: A column of the table, or a regular expression that finds a patient or object in each file's
             name or path, such as ``^(p\\d+)_``. A group stays on one side of a split. A column such as
             ``patient`` groups by itself, unless this is false.
@@ -53,6 +56,7 @@ class ImageFolderDataModule(ImageDataModule):
             ``is_test``. False says that no column names splits.
         missing_labels: The cells, besides blank ones, that mean no label. With ``[]``, ``NA`` is a class.
         as_classes: Take each cell for a class, though it looks like a measurement or several labels.
+        label_separator: What parts several labels in one cell, such as ``;``. A blank cell then has none.
     """
 
     def __init__(
@@ -72,6 +76,7 @@ class ImageFolderDataModule(ImageDataModule):
         split_column: bool | str | None = None,
         missing_labels: list[str | int] | None = None,
         as_classes: bool = False,
+        label_separator: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -90,13 +95,14 @@ class ImageFolderDataModule(ImageDataModule):
             None if group is True else group,
             missing,
             as_classes,
+            label_separator,
         )
 
     def read(self) -> tuple[ImageSet, ImageSet | None]:
         test_dir = self._test_dir
         if self._classes is None:
-            rows = self._labelled
-            train, test = list_rows(rows, self._reader.index)
+            rows, first = self._labelled
+            train, test = list_rows(rows, first, self._reader.index)
             if others := len(self._reader.index.paths) - len(rows):
                 log.info(f"{self._root}: {others} image(s) have no label, and are left for predict.")
         else:
@@ -171,10 +177,11 @@ class ImageFolderDataModule(ImageDataModule):
             tables = [self._root / self.labels]
         else:
             tables = [find_data(self.labels, "labels")]
-        return LabelReader(self._root, tables, self.file_column, self.label_options, self.layout)
+        options = replace(self.label_options, numbers=self.wants_numbers)
+        return LabelReader(self._root, tables, self.file_column, options, self.layout)
 
     @cached_property
-    def _labelled(self) -> dict[Path, Row]:
+    def _labelled(self) -> tuple[dict[Path, Row], Labelling]:
         if not self._reader.paths:
             raise InputError(
                 f"{self._root} has no class folders for two classes or more, and no table of labels. Put "
@@ -191,12 +198,11 @@ class ImageFolderDataModule(ImageDataModule):
             return paths + ([] if self.class_folders else unlabelled_in(self._folders.train))
         if not self._reader.paths or folder == self._root:
             return paths
-        return [path for path in paths or self._reader.index.paths if path not in self._labelled]
+        return [path for path in paths or self._reader.index.paths if path not in self._labelled[0]]
 
     def _decode(self, listing: Listing, groups: tuple[str, ...]) -> ImageSet:
         pictures = FilePictures(listing.paths, self.first_frame)
-        labels = np.array(listing.labels, np.int64)
-        return ImageSet(str(listing.origin), pictures, labels, tuple(listing.classes), groups)
+        return ImageSet(str(listing.origin), pictures, listing.labels, tuple(listing.classes), groups)
 
 
 def _folder(path: str | Path, option: str) -> Path:

@@ -20,8 +20,9 @@ from pstl_lightning.datamodules.labels import (
     Row,
     read_label_table,
     read_rows,
+    require_fitting,
 )
-from pstl_lightning.datamodules.labels.classes import class_key, require_classes
+from pstl_lightning.datamodules.labels.classes import class_key
 from pstl_lightning.datamodules.labels.exports import RECORD_SUFFIXES
 from pstl_lightning.datamodules.labels.label_columns import known_columns
 from pstl_lightning.datamodules.labels.roles import role_of
@@ -95,8 +96,8 @@ class LabelReader:
     def tables(self) -> list[ImageTable]:
         return self._opened.tables
 
-    def labelled(self) -> dict[Path, Row]:
-        """Return the images that have a class. One table is read for each split."""
+    def labelled(self) -> tuple[dict[Path, Row], Labelling]:
+        """Return the labelled images, and the training table. One table is read for each split."""
         if len(self.paths) == len(self.tables) == 1:  # The only table trains, whatever its name.
             chosen = [self.tables[0]._replace(role="train")]
         else:
@@ -111,9 +112,8 @@ class LabelReader:
         for other in chosen[1:]:
             self._add(images, other, read_rows(other.table, other.files, self.options, like=first))
         labelled = {path: row for path, row in images.items() if row.label}
-        if not self.options.as_classes and not first.labels.one_hot:
-            require_classes((row.label for row in labelled.values()), first.origin)
-        return labelled
+        require_fitting(labelled.values(), first, self.options)
+        return labelled, first
 
     def described(self) -> dict[Path, Row]:
         """Return the splits and ids that the tables give to images whose folders are their classes."""
@@ -211,7 +211,7 @@ class LabelReader:
                 raise InputError(f"{table.path}: {cell!r} {problem}. Give its path, or remove its row.")
             if len(found) != 1 or (not row.label and self._is_namesake(table, cell, found[0])):
                 continue
-            row = Row(row.label, row.role or own_role, row.ids)
+            row = row._replace(role=row.role or own_role)
             images[found[0]] = _merged(images[found[0]], row, table, cell) if found[0] in images else row
 
     def _is_namesake(self, table: ImageTable, cell: str, path: Path) -> bool:
@@ -226,4 +226,5 @@ def _merged(before: Row, row: Row, table: ImageTable, cell: str) -> Row:
             "Keep one label for it."
         )
     role = max(before.role, row.role, key=_ROLES.index)
-    return Row(before.label or row.label, role, tuple(dict.fromkeys(before.ids + row.ids)))
+    ids = tuple(dict.fromkeys(before.ids + row.ids))
+    return (before if before.label else row)._replace(role=role, ids=ids)

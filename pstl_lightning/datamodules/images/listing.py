@@ -5,7 +5,9 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from pstl_lightning.datamodules.images.decoding import SUFFIXES
 from pstl_lightning.errors import InputError, listed
@@ -16,11 +18,11 @@ SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 class Listing(NamedTuple):
-    """Image files with labels that index ``classes``."""
+    """Image files with their ``labels`` and ``classes``, as a set of samples has them."""
 
     origin: Path
     paths: list[Path]
-    labels: list[int]
+    labels: NDArray[Any]
     classes: list[str]
 
 

@@ -6,28 +6,27 @@ from pathlib import Path
 from pstl_lightning.datamodules.images.image_index import ImageIndex
 from pstl_lightning.datamodules.images.label_tables import METADATA, ImageTable, LabelReader, named_for_labels
 from pstl_lightning.datamodules.images.listing import Listing
-from pstl_lightning.datamodules.labels import Row
+from pstl_lightning.datamodules.labels import Labelling, Row, encode_labels
 from pstl_lightning.datamodules.labels.classes import (
     class_key,
     from_one_hot,
     tidy_label,
-    usual_spellings,
 )
 from pstl_lightning.datamodules.labels.label_columns import LabelColumns, known_columns, unexplained
 from pstl_lightning.datamodules.labels.roles import tested_role
 from pstl_lightning.errors import InputError
 
 
-def list_rows(images: Mapping[Path, Row], index: ImageIndex) -> tuple[Listing, Listing | None]:
-    """Return the training and the test images, with the classes of their rows."""
-    names = usual_spellings(row.label for row in images.values())
+def list_rows(
+    images: Mapping[Path, Row], first: Labelling, index: ImageIndex
+) -> tuple[Listing, Listing | None]:
+    """Return the training and the test images, with the labels of their rows."""
     roles = {path: row.role or index.role(path) or "train" for path, row in images.items()}
     tested = tested_role(set(roles.values()))
 
     def listing(paths: list[Path]) -> Listing:
-        labels = [names[images[path].label] for path in paths]
-        classes = {name: at for at, name in enumerate(sorted(set(labels)))}
-        return Listing(index.root, paths, [classes[label] for label in labels], list(classes))
+        labels, classes = encode_labels([images[path] for path in paths], first, images.values())
+        return Listing(index.root, paths, labels, list(classes))
 
     ordered = sorted(images)
     test = [path for path in ordered if roles[path] == tested]
@@ -45,7 +44,7 @@ def hold_out_rows(
 
     def listing(rows: list[int]) -> Listing:
         paths = [folders.paths[row] for row in rows]
-        return Listing(folders.origin, paths, [folders.labels[row] for row in rows], folders.classes)
+        return Listing(folders.origin, paths, folders.labels[rows], folders.classes)
 
     training = [row for row, role in enumerate(roles) if role != tested]
     return listing(training), listing([row for row, role in enumerate(roles) if role == tested])

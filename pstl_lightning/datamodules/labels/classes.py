@@ -71,20 +71,29 @@ def is_one_hot(columns: Sequence[Column]) -> bool:
     return len(columns) > 1 and all(it.flags for it in columns) and _first_odd_row(columns) is None
 
 
-def from_one_hot(table: LabelTable, columns: Sequence[Column], samples: Column) -> list[str]:
-    """Return the name of the column that marks each row, or "" for a row of blanks."""
+def marks_one_each(columns: Sequence[Column]) -> bool:
+    """The same, for columns that are known to be of 0 and 1, of which some may be blank."""
+    return _first_odd_row(columns) is None
+
+
+def require_flags(table: LabelTable, columns: Sequence[Column], samples: Column) -> None:
     if other := next((column for column in columns if column.odd_flags), None):
         row = other.odd_flags[0]
         raise InputError(
             f"{table.file}: the column {other.name!r} has {other.cells[row][:40]!r} for "
             f"{samples.cells[row][:80]!r}. Write 0 or 1 there, or give one column of classes as label_column."
         )
+
+
+def from_one_hot(table: LabelTable, columns: Sequence[Column], samples: Column) -> list[str]:
+    """Return the name of the column that marks each row, or "" for a row of blanks."""
+    require_flags(table, columns, samples)
     if (odd := _first_odd_row(columns)) is not None:
         marked = [column for column in columns if column.flags and column.flags[odd]]
         raise InputError(
             f"{table.file}: of the columns {names_of(columns)}, {samples.cells[odd][:80]!r} is marked in "
-            f"{names_of(marked)}, and a sample needs exactly one class. To learn one of them against the "
-            "rest, give it as label_column."
+            f"{names_of(marked)}, so they are no classes. To learn several labels a sample, give their "
+            "columns as label_column, in a list."
         )
     labels = [""] * len(samples.cells)
     for column in columns:
@@ -106,13 +115,13 @@ def require_classes(labels: Iterable[str], origin: str) -> None:
     counts = Counter(map(class_key, labels))
     if several := _with_several_labels(counts):
         raise InputError(
-            f"{origin} has several labels in a cell, such as {several[:80]!r}, and a sample needs exactly "
-            f"one class. Keep one label in each cell. {_AS_CLASSES}"
+            f"{origin} has several labels in a cell, such as {several[0][:80]!r}. To learn them, set "
+            f"label_separator to {several[1]!r}. {_AS_CLASSES}"
         )
     if sign := _sign_of_measurements(counts):
         raise InputError(
-            f"{origin} holds measurements, not classes: {sign}. Sort them into classes, or give another "
-            f"label_column. {_AS_CLASSES}"
+            f"{origin} holds measurements, not classes: {sign}. To predict them, give ImageRegressor or "
+            f"TextRegressor as the model. {_AS_CLASSES}"
         )
     if len(counts) == counts.total() > _FEW_CLASSES:
         raise InputError(
@@ -121,16 +130,19 @@ def require_classes(labels: Iterable[str], origin: str) -> None:
         )
 
 
-def _with_several_labels(labels: Collection[str]) -> str | None:
-    """Return a label that is a list, or whose parts are labels too. Beside ``|`` or ``;``, one will do."""
+def _with_several_labels(labels: Collection[str]) -> tuple[str, str] | None:
+    """Return a label that is a list or whose parts are labels too, and its separator.
+
+    Beside ``|`` or ``;``, one such part will do.
+    """
     known = {label.casefold() for label in labels}
     for label in labels:
         if _LIST.fullmatch(label):
-            return label
+            return label, ","
         for separator in _SEPARATORS:
             parts = set(re.split(separator, label)) - {""}
             if len(parts) > 1 and (parts <= known or (separator is _SEPARATORS[0] and parts & known)):
-                return label
+                return label, re.findall(separator, label)[0].strip() or " "
     return None
 
 

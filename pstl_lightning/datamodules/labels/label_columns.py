@@ -14,6 +14,7 @@ from pstl_lightning.errors import InputError
 log = logging.getLogger(__name__)
 
 LABEL_NAME = re.compile(r"(labels?|class(es)?|category|target|diagnosis|dx|y)(name|id)?|choice")
+_NUMBER_NAME = re.compile(rf"{LABEL_NAME.pattern}|score|rating")
 
 
 class LabelColumns(NamedTuple):
@@ -21,11 +22,12 @@ class LabelColumns(NamedTuple):
 
     columns: list[Column]
     one_hot: bool = False
+    """Whether each column has 0 and 1 for one class or label."""
 
 
 def given_columns(table: LabelTable, free: Sequence[Column], names: str | Sequence[str]) -> LabelColumns:
     """Return the columns that ``label_column`` names."""
-    columns = [table.named(name, "label_column") for name in ([names] if isinstance(names, str) else names)]
+    columns = _named(table, names)
     flags = [column for column in free if column.flags]
     if len(columns) == 1 and columns[0] in flags and len(flags) > 2 and is_one_hot(flags):
         log.warning(
@@ -33,6 +35,20 @@ def given_columns(table: LabelTable, free: Sequence[Column], names: str | Sequen
             f"{names_of(flags)} apart, give them all as label_column, in a list."
         )
     return LabelColumns(columns, one_hot=len(columns) > 1)
+
+
+def number_columns(
+    table: LabelTable, free: Sequence[Column], names: str | Sequence[str] | None
+) -> LabelColumns:
+    """Return the columns that a regressor predicts: those named, a known one, or the only one."""
+    if not names:
+        return LabelColumns([table.choose(candidates(free), _NUMBER_NAME, "label_column", "the numbers")])
+    return LabelColumns(_named(table, names))
+
+
+def _named(table: LabelTable, names: str | Sequence[str]) -> list[Column]:
+    names = [names] if isinstance(names, str) else names
+    return list(dict.fromkeys(table.named(name, "label_column") for name in names))
 
 
 def unexplained(free: Sequence[Column]) -> list[Column]:
