@@ -227,21 +227,31 @@ class _Selector:
 
     def _calibrated(self, fit: Fit) -> Fit:
         """Scale logits, and shift the outputs that do not compete. Then note the loss."""
-        if not isinstance(self._targets, Numbers):
-            # Scaling leaves the share of each label in place.
-            centre = self._constant * isinstance(self._targets, Labels)
-            factor = fit_scale(
-                fit.cross_validated - centre,
-                lambda outputs: self._totals(outputs + centre) / self._targets.stiffness()[0],
-                _SCALE_PRIOR,
-            )
-            fit = fit.transformed(factor, (1 - factor) * centre)
-        if self._intercept and not isinstance(self._targets, Classes):
-            is_regression = isinstance(self._targets, Numbers)
-            errors = self._responses - fit.cross_validated if is_regression else fit.cross_validated
-            reach = 2 * errors.std(0, correction=0)
-            fit = fit.transformed(1, fit_shifts(fit.cross_validated, self._loss, reach))
+        # The labels' best shifts depend on the scale, and the best scale on the shifts.
+        for _ in range(2 if isinstance(self._targets, Labels) else 1):
+            if not isinstance(self._targets, Numbers):
+                fit = self._scaled(fit)
+            if self._intercept and not isinstance(self._targets, Classes):
+                fit = self._shifted(fit)
         return replace(fit, loss=float(self._totals(fit.cross_validated[None])))
+
+    def _scaled(self, fit: Fit) -> Fit:
+        # Scaling leaves each label's mean logit in place.
+        centre = fit.cross_validated.mean(0) * (self._intercept and isinstance(self._targets, Labels))
+        centre = centre.nan_to_num(0, 0, 0)
+        factor = fit_scale(
+            fit.cross_validated - centre,
+            lambda outputs: self._totals(outputs + centre) / self._targets.stiffness()[0],
+            _SCALE_PRIOR,
+        )
+        return fit.transformed(factor, (1 - factor) * centre)
+
+    def _shifted(self, fit: Fit) -> Fit:
+        is_regression = isinstance(self._targets, Numbers)
+        errors = self._responses - fit.cross_validated if is_regression else fit.cross_validated
+        return fit.transformed(
+            1, fit_shifts(fit.cross_validated, self._loss, 2 * errors.std(0, correction=0))
+        )
 
     def _totals(self, outputs: Tensor) -> Tensor:
         """Return each candidate's loss. A sample that cannot judge gets the constant under all of them."""

@@ -166,7 +166,8 @@ class Labels(_Separate):
 
     def responses(self) -> Tensor:
         pulls = (2 * self.values - 1) * self.weights / self.stiffness()
-        return pulls - pulls.mean(0) + self.constant()
+        # Each label has about the same variance then, so that one scale turns all of them into logits.
+        return (pulls - pulls.mean(0)) / (2 * self.curvature().sqrt()) + self.constant()
 
     def stiffness(self) -> Tensor:
         return self.weights.mean().expand(self.values.shape[1])

@@ -157,7 +157,8 @@ class ImageFolderDataModule(ImageDataModule):
 
     @cached_property
     def _folders(self) -> Folders:
-        if self.labels is not None or self.label_options.label_column is not None:
+        options = self.label_options
+        if any(it is not None for it in (self.labels, options.label_column, options.label_separator)):
             return Folders([])
         return Folders([self._root]) if self.class_folders else find_splits(self._root, self._test_dir)
 

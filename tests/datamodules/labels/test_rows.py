@@ -128,7 +128,8 @@ def test_the_only_column_may_have_a_class_called_train():
     ],
 )
 def test_several_labels_and_measurements_are_no_classes(cells, sign):
-    with pytest.raises(InputError, match=f"{sign}.*as_classes"):
+    remedy = {"several": "label_separator", "another": "label_column"}.get(sign.split()[0], "TextRegressor")
+    with pytest.raises(InputError, match=f"{sign}.*{remedy}.*as_classes"):
         require_classes(cells, "t.csv")
 
 
