@@ -17,6 +17,7 @@ from pstl_lightning import cli
 from tests.task_samples import DOMAINS, NAMES, TASKS
 
 METHODS = ["scratch", "zero_shot", "finetune", "linear_probe", "lp_ft", "search"]
+ALL_METHODS = [f"--methods={json.dumps(METHODS)}", "--strategies=[Subspace]", "--seeds=1"]
 PICTURES = {
     "classes": {"confusion.png", "reliability.png"},
     "labels": {"labels.png", "reliability.png"},
@@ -62,7 +63,7 @@ def run(request, tmp_path_factory):
     (folder / "task.yaml").write_text(json.dumps(config))
     run = Run(folder, domain, task, tables)
     with mock.patch.dict(os.environ):
-        run.command("compare", f"--methods={json.dumps(METHODS)}", "--seeds=1", "--output", folder / "out")
+        run.command("compare", *ALL_METHODS, "--output", folder / "out")
     return run
 
 
@@ -141,8 +142,7 @@ def test_a_resume_from_the_stages_checkpoints_gives_the_same_scores(run):
     for method in ("finetune", "linear_probe", "search"):
         (run.folder / "resumed" / run.row(method)["folder"] / "result.json").unlink()
     (run.folder / "resumed/results.json").unlink()
-    options = [f"--methods={json.dumps(METHODS)}", "--seeds=1", "--resume=true"]
-    run.command("compare", *options, "--output", run.folder / "resumed")
+    run.command("compare", *ALL_METHODS, "--resume=true", "--output", run.folder / "resumed")
     assert [run.row(it, "resumed")["test_full"] for it in METHODS] == [
         run.row(it)["test_full"] for it in METHODS
     ]
