@@ -85,6 +85,6 @@ def names_of(loader: Any, task: Task) -> list[str]:
 
 def log_matches(wanted: Sequence[str], known: Sequence[str]) -> None:
     """Say which of the data's names a network's outputs have, unless the two are the same."""
-    if list(wanted) != list(known):
+    if known and list(wanted) != list(known):
         matches = describe_matches(wanted, known, match_classes(wanted, known))
         log.info(f"Classes, against the {len(known)} outputs of the weights: {matches}.")
