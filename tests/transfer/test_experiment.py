@@ -35,7 +35,7 @@ def test_a_plain_module_runs_and_is_scored_on_its_own_test_split(project):
     points, labels = split(4).test[:]
     accuracy = (network("out/model.ckpt")(points).argmax(1) == labels).float().mean().item()
     assert {**project.results("out"), "runs": None} == {
-        "format": 1,
+        "format": 2,
         "metric": "acc",
         "mode": "max",
         "runs": None,
@@ -170,7 +170,7 @@ def test_the_saved_config_repeats_the_run(project):
     project.run("fit", "out", "--method", "finetune", "--seed_everything", 3)
     cli.main(["fit", "--config", "out/config.yaml", "--output", "again"])
 
-    assert yaml.safe_load((project.folder / "out/config.yaml").read_text())["format"] == 1
+    assert yaml.safe_load((project.folder / "out/config.yaml").read_text())["format"] == 2
     assert project.weights("again") == project.weights("out")
 
 

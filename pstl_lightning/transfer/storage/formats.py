@@ -9,7 +9,8 @@ from typing import Any
 from pstl_lightning.errors import InputError
 from pstl_lightning.files import atomic_write
 
-FORMAT = 1
+FORMAT = 2
+"""From 2 on, weights name their task. A reader of 1 would take several labels, or numbers, for classes."""
 
 
 def check_format(version: object, path: Path) -> None:

@@ -65,7 +65,7 @@ def test_bad_input_is_named_before_anything_is_trained_or_written(project, refus
     [
         ("model: [", "not valid YAML"),
         ("- 1", "not a config"),
-        ("format: 2\nnew: 1", "Upgrade"),
+        ("format: 99\nnew: 1", "Upgrade"),
         ("# nothing", "is empty"),
         ("trainer: {max_epochs: 2}\ntrainer: {precision: 32}", "line 2 gives trainer a second time"),
         ("data: {class_path: USPSDataModule, train_size: 5}", "train_size beside class_path"),

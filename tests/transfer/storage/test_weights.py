@@ -80,7 +80,7 @@ def flip_a_weight(path, content):
         ("a.ckpt", lambda path, content: torch.save({**content, "extra": Trap()}, path), "could run code"),
         (
             "a.ckpt",
-            lambda path, content: torch.save({**content, "pstl_lightning": {"format": 2}}, path),
+            lambda path, content: torch.save({**content, "pstl_lightning": {"format": 99}}, path),
             "Upgrade",
         ),
         ("a.ckpt", lambda path, content: torch.save(plain.Net(width=5).state_dict(), path), "do not fit"),
