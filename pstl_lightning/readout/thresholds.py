@@ -9,6 +9,8 @@ _LOGITS = torch.linspace(-5, 3, 81)
 """The thresholds that are tried, as log-odds."""
 _SMOOTHING = 0.3
 """In log-odds. A metric is jagged in the threshold, and its highest tooth is mostly chance."""
+_TIE_BREAKER = 1e-3
+"""Where many thresholds do equally well, as on samples that are all right, it picks the nearest to a half."""
 
 
 def fit_thresholds(
@@ -31,4 +33,5 @@ def fit_thresholds(
     cuts = _LOGITS[:, None] + leanings[:, None, None] * (rarity - rarity.mean())  # (leanings, tried, labels)
     scores = torch.stack([metric(logits > own, truth) for own in cuts.flatten(0, 1)]).view(cuts.shape[:2])
     nearness = (-((_LOGITS[:, None] - _LOGITS) / _SMOOTHING).square() / 2).softmax(0)
-    return cuts.flatten(0, 1)[(scores.float() @ nearness).argmax()].sigmoid()
+    merits = scores.float() @ nearness - _TIE_BREAKER * cuts.abs().mean(2)
+    return cuts.flatten(0, 1)[merits.argmax()].sigmoid()

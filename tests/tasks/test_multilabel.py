@@ -46,6 +46,12 @@ def test_the_threshold_for_calibrated_labels_is_half_the_best_f1():
     assert best > at_one_half + 0.05
 
 
+def test_answers_that_are_all_right_leave_the_threshold_at_a_half():
+    task, truth = task_for(), answers().targets
+    task.decide(Answers(20.0 * truth - 10, truth, task.names))
+    assert task.thresholds.tolist() == pytest.approx([0.5] * 3, abs=1e-4)
+
+
 def test_under_the_mean_f1_rare_labels_get_lower_thresholds():
     task = task_for("f1")
     task.decide(answers())
