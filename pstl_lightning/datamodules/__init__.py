@@ -15,6 +15,7 @@ _HOMES = {
     "NetlistDataModule": "netlist",
     "STL10DataModule": "images.public",
     "SimulatedCohortDataModule": "health.simulated",
+    "TextDataModule": "texts.datamodule",
     "USPSDataModule": "images.public",
 }
 __all__ = list(_HOMES)

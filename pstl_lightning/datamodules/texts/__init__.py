@@ -1,0 +1,1 @@
+"""Texts and their labels, from a table."""
