@@ -16,6 +16,7 @@ from pstl_lightning import cli
 from pstl_lightning.transfer.config.files import shipped_configs
 from tests.chip_samples import sample
 from tests.image_samples import mnist_files, save_arrays, save_folders, stripes
+from tests.text_samples import text_table, tiny_backbone
 
 # The W&B config and the sweep add to a task; tests/transfer/test_tracking.py runs them.
 TASKS = {
@@ -23,9 +24,15 @@ TASKS = {
     for path in sorted(shipped_configs().rglob("*.yaml"))
     if "model" in (settings := yaml.safe_load(path.read_text()))
 }
-DEFAULT_METHODS = {"ImageClassifier": "search", "OutcomeRegressor": "finetune", "MacroPlacer": "finetune"}
+DEFAULT_METHODS = {
+    "ImageClassifier": "search",
+    "TextClassifier": "search",
+    "OutcomeRegressor": "finetune",
+    "MacroPlacer": "finetune",
+}
 SMALL_MODELS = {
     "ImageClassifier": ["--model.learning_rates=[0.001]"],
+    "TextClassifier": [],
     "OutcomeRegressor": ["--model.learning_rates=[0.001]", "--model.hidden_size=8"],
     "MacroPlacer": [
         "--model.episodes=8",
@@ -71,6 +78,7 @@ def data_root(tmp_path_factory):
         classes = ("bird", "automobile", "frog") if "cifar" in name else ("car", "bird", "monkey")
         save_arrays(root / f"images/{name}.npz", classes=classes, seed=seed)
     save_folders(root / "my_images", counts=(30, 30))
+    text_table().to_csv(root / "my_texts.csv", index=False)
     for cohort in ("tcga_brca", "gse74193_brain"):
         write_cohort(root / "health" / cohort)
     for seed, design in enumerate(("ariane", "ariane133", "ibm01")):
@@ -84,6 +92,8 @@ def shrink(settings):
     args = ["--trainer.max_epochs=1", "--stages.search.max_epochs=1", *SMALL_MODELS[model["class_path"]]]
     if "resnet18" in model.get("init_args", {}).get("backbone", ""):
         args += ["--model.image_size=32", "--model.pretrained=false", "--source_weights=resnet18.safetensors"]
+    if model["class_path"] == "TextClassifier":
+        args += [f"--model.backbone={tiny_backbone('encoder')}"]
     if "search" not in settings:
         args += ["--search.samples=60", "--search.steps=2"]
     for section in settings.keys() & {"source", "data"}:
@@ -115,6 +125,7 @@ def test_a_shipped_config_fits_from_any_folder(config, data_root, tmp_path, monk
     ("config", "methods", "columns"),
     [
         ("configs/images/cifar10_stl10.yaml", "[zero_shot,lp_ft]", {"file", "class", "probability"}),
+        ("configs/texts/table.yaml", "[zero_shot,lp_ft]", {"row", "class", "probability"}),
         ("configs/health/tcga_brca.yaml", "[zero_shot,finetune,ridge]", {"first", "second"}),
         ("configs/chips/ariane133_ibm01.yaml", "[zero_shot,finetune,restarts]", {"node", "x", "y"}),
     ],
