@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from pstl_lightning.readout.targets import Classes, Targets
+from pstl_lightning.readout.targets import Classes, Numbers, Targets
 
 _ENOUGH_SAMPLES = 10
 
@@ -29,11 +30,17 @@ class Evidence:
 def informative(targets: Targets, groups: Tensor) -> Tensor:
     """Mark the samples whose cross-validated outputs say anything about a fit. If too few do, mark none.
 
-    Leaving out the only group of a class asks for an answer that no fit could give.
+    Leaving out the only group of a class or label asks for an answer that no fit could give.
     """
-    kinds = targets.strata() if isinstance(targets, Classes) else torch.zeros_like(groups)
-    pairs = torch.stack([kinds, groups]).unique(dim=1)
-    marked: Tensor = pairs[0].bincount()[kinds] > 1
+    if isinstance(targets, Numbers):
+        present = torch.ones(len(groups), 1, dtype=torch.bool)
+    elif isinstance(targets, Classes):
+        present = F.one_hot(targets.strata()).bool()
+    else:
+        present = targets.values * (targets.weights > 0) > 0.5
+    of_group = torch.zeros(int(groups.max()) + 1, present.shape[1]).index_add_(0, groups, present.float())
+    known_elsewhere = of_group.count_nonzero(0) > 1
+    marked: Tensor = (present & known_elsewhere).any(1) | (~present.any(1) & known_elsewhere.any())
     return marked & (marked.sum() >= min(_ENOUGH_SAMPLES, len(marked) / 2))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pstl_lightning.networks.taps import Taps
+from pstl_lightning.networks.taps import TAP_PARAMETERS, Taps
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Head:
     taps: Taps | None = None
     prefix: str = ""
     """What precedes the names of the taps' parameters."""
+
+    @property
+    def has_idle_taps(self) -> bool:
+        """Whether the network's outputs are the layer's own."""
+        return self.taps is None or not any(getattr(self.taps.network, name).any() for name in TAP_PARAMETERS)
 
     @contextmanager
     def giving(self, outputs: Tensor, keep: Tensor | float = 0.0) -> Iterator[list[Tensor]]:

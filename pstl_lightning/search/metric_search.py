@@ -68,9 +68,8 @@ class MetricSearch(Search):
     def _follow(self) -> dict[str, Any]:
         problem, metric = self._problem, self._objective.metric
         solved = self._inner.head_outputs() or self._own_head()
-        head = solved and solved.head
-        name = head and (head.bias or (head.taps and f"{head.prefix}tap_bias"))
-        if solved is None or not isinstance(name, str):
+        name = None if solved is None else _bias_to_shift(solved.head)
+        if solved is None or name is None:
             problem.note(
                 "The metric was not followed, since the search moves no final linear layer with a bias."
             )
@@ -130,6 +129,13 @@ class MetricSearch(Search):
         return findings
 
 
+def _bias_to_shift(head: Head) -> str | None:
+    """Taps that have moved may have scaled the head's own bias away. Idle ones should stay so."""
+    if head.taps and not (head.bias and head.has_idle_taps):
+        return f"{head.prefix}tap_bias"
+    return head.bias
+
+
 class _Predictions:
     """The predictions for some data under shifts of its outputs. Each rank holds a share of the batches."""
 
@@ -139,9 +145,8 @@ class _Predictions:
         self._functions: dict[int, tuple[OfOutputs, Tensor]] = {}
         self._targets: dict[int, Tensor] = {}
         replays = HeadReplays(problem, solved.head, solved.bypass, self._predict)
-        known = solved.evidence and solved.evidence.outputs.to(problem.device).split(
-            [*batches.sizes.values()]
-        )
+        sizes = list(batches.sizes.values())
+        known = solved.evidence.outputs.to(problem.device).split(sizes) if solved.evidence else ()
         for position, batch in enumerate(
             tracked(batches, "Predicting", batches.count, problem.ranks.is_first)
         ):

@@ -1,5 +1,6 @@
 """Which items of the data set the training samples are, and what the data set says about them."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ class Origins:
     """A data set may have ``sample_groups`` and ``sample_ids``, each with an entry for every item."""
 
     items: list[Sequence[int]]
-    """For each batch, the index of each of its samples in the data set."""
+    """For each batch, the index of each of its samples in the data set. A repeated item has one index."""
     groups: Sequence[Any] | None
     ids: Sequence[Any] | None
 
@@ -24,6 +25,8 @@ class Origins:
         groups = [_groups(getattr(loader, "dataset", None)) for loader in loaders]
         items = _batched(loaders[0], orders[0]) if len(loaders) == 1 else None
         if items is not None:
+            first: dict[tuple[int, int], int] = {}
+            items = [[first.setdefault(_root(loaders[0].dataset, at), at) for at in batch] for batch in items]
             return cls(items, groups[0], _per_item(loaders[0].dataset, "sample_ids"))
         if any(own is not None for own in groups):
             raise InputError(
@@ -44,6 +47,16 @@ def _batched(loader: Any, order: Sequence[Any] | None) -> list[Sequence[int]] | 
         return None
 
 
+def _root(dataset: Any, index: int) -> tuple[int, int]:
+    """Return which data set an item comes from in the end, and its index there."""
+    if isinstance(dataset, data.Subset):
+        return _root(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, data.ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return _root(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    return id(dataset), index
+
+
 def _groups(dataset: Any) -> Sequence[Any] | None:
     """Return None too if every item is a group of its own."""
     groups = _per_item(dataset, "sample_groups")
@@ -57,7 +70,8 @@ def _per_item(dataset: Any, name: str) -> Sequence[Any] | None:
             raise InputError(
                 f"{name} has {len(values)} entries, and its data set {len(dataset)} items. Give one for each."
             )
-        return values.tolist() if hasattr(values, "tolist") else values  # type: ignore[no-any-return]
+        # A tensor would count as equal to itself alone.
+        return [value.item() if hasattr(value, "item") else value for value in values]
     if isinstance(dataset, data.Subset):
         values = _per_item(dataset.dataset, name)
         return None if values is None else [values[index] for index in dataset.indices]

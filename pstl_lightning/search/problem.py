@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -87,6 +88,14 @@ class Problem:
         if value is None and self.train.count > 1:  # A step may skip a batch.
             value = torch.nan
         return self._as_tensor(value)
+
+    def fitness_of_few(self, batch: Batch) -> Tensor:
+        """Score a batch's first two samples, or all of it if users' code needs that."""
+        # On a GPU, an index past the end of a shortened batch is an error that nothing recovers from.
+        if self.device.type == "cpu":
+            with suppress(Exception):  # Such code can fail in any way.
+                return self.fitness(batch.head(2))
+        return self.fitness(batch)
 
     def _as_tensor(self, value: Any) -> Tensor:
         try:

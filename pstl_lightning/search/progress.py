@@ -1,7 +1,6 @@
 """A search from its first generation to its last, across checkpoints."""
 
 import math
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -147,11 +146,7 @@ class Progress:
 
 
 def _sample_fitness(problem: Problem) -> float:
-    # On a GPU, an index past the end of a shortened batch is an error that nothing recovers from.
-    if problem.device.type == "cpu":
-        with suppress(Exception):  # users' code that needs a whole batch can fail in any way
-            return problem.mean_fitness([problem.train.first.head(2)])
-    return problem.mean_fitness([problem.train.first])
+    return float(problem.fitness_of_few(problem.train.first).cpu().double().mean())
 
 
 def _drifted(problem: Problem, before: float) -> bool:

@@ -101,3 +101,18 @@ def test_the_direction_must_be_known():
         DatasetMetric(macro_f1, outputs)
     recall = DatasetMetric(classification.BinaryRecallAtFixedPrecision(0.9), outputs)
     assert recall.gain(torch.tensor([0.9, 0.8, 0.7, 0.1]), torch.tensor([1, 0, 1, 0])) == 0.5
+
+
+def test_the_shift_reaches_a_network_that_pools_its_head_s_outputs():
+    class Pooling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Linear(64, 64), nn.Linear(64, 3)
+
+        def forward(self, images):
+            return self.head(self.body(images.flatten(1)[:, None].expand(-1, 2, -1))).mean(1)
+
+    torch.manual_seed(0)
+    searched(plain := add_taps(Pooling()))
+    searched(network := add_taps(Pooling()), DatasetMetric(macro_f1, outputs, maximize=True))
+    assert score(network) > score(plain) + 0.02

@@ -23,11 +23,11 @@ from pstl_lightning.datamodules.health.subject_ids import (
     pseudonym,
 )
 from pstl_lightning.datamodules.health.table import Records, Table, probe, read_cells
-from pstl_lightning.datamodules.splits.groups import link
 from pstl_lightning.datamodules.tables.cells import MISSING_NUMBER, label, numbers
 from pstl_lightning.datamodules.tables.names import loose, match
 from pstl_lightning.datamodules.tables.sheets import Layout, open_sheet
 from pstl_lightning.errors import InputError, listed
+from pstl_lightning.linking import link
 
 log = logging.getLogger(__name__)
 

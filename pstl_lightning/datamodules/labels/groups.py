@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pstl_lightning.datamodules.labels.table import Column
-from pstl_lightning.datamodules.splits.groups import link
 from pstl_lightning.datamodules.tables.cells import MISSING, label, tidy
 from pstl_lightning.datamodules.tables.names import bare, id_key, names_people, person_word
+from pstl_lightning.linking import link
 
 
 class Id(NamedTuple):

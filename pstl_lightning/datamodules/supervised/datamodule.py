@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader
 from pstl_lightning.contracts import TransferDataModule
 from pstl_lightning.datamodules.samplers import EvaluationSampler, TrainingSampler
 from pstl_lightning.datamodules.splits.by_class import split_by_class
-from pstl_lightning.datamodules.splits.groups import link
 from pstl_lightning.datamodules.splits.samples import ClassifiedSamples, Indices, Mask, Split
 from pstl_lightning.datamodules.splits.sizes import SplitSizes
 from pstl_lightning.datamodules.splits.strata import strata_of
@@ -24,6 +23,7 @@ from pstl_lightning.datamodules.supervised.conflicts import conflicting
 from pstl_lightning.datamodules.supervised.dataset import Runs, Sample, SplitDataset
 from pstl_lightning.datamodules.supervised.sets import AnyInputs, SampleSet, share_classes
 from pstl_lightning.errors import InputError, require_at_least
+from pstl_lightning.linking import link
 from pstl_lightning.loop import coming_epoch
 from pstl_lightning.seeding import run_seed
 from pstl_lightning.tasks.task import Kind

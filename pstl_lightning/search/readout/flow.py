@@ -1,6 +1,6 @@
 """Which layers' outputs reach the fitness without passing through any further weights."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pstl_lightning.networks.taps import is_tap
-from pstl_lightning.search.batches import Batch, tensors_in
+from pstl_lightning.search.batches import tensors_in
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.replay.trace import map_arguments, returned_tensors
 
@@ -38,7 +38,7 @@ class Flow:
                 stack.enter_context(layer.register_forward_hook(follower.note_layer, with_kwargs=True))
             for batch in islice(problem.train, _MOST_BATCHES):
                 with follower:
-                    reached |= follower.sources(_fitness_of_few(problem, batch))
+                    reached |= follower.sources(problem.fitness_of_few(batch))
                 if all(layer in follower.ran for layer in layers if isinstance(layer, nn.Linear)):
                     break
         return cls([layer for layer in follower.ran if layer in reached - follower.feeding], follower.feeding)
@@ -79,11 +79,3 @@ def _has_matrix(layer: nn.Module) -> bool:
     # A quantised layer's weights are no parameters.
     own = (tensor for name, tensor in layer.named_parameters(recurse=False) if not is_tap(name))
     return hasattr(layer, "in_features") or any(tensor.ndim > 1 for tensor in own)
-
-
-def _fitness_of_few(problem: Problem, batch: Batch) -> Tensor:
-    # On a GPU, an index past the end of a shortened batch is an error that nothing recovers from.
-    if problem.device.type == "cpu":
-        with suppress(Exception):  # Users' code may need a whole batch.
-            return problem.fitness(batch.head(2))
-    return problem.fitness(batch)

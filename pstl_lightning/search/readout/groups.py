@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pstl_lightning.errors import InputError
+from pstl_lightning.linking import link
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.randomness import generator
 
 Sizes = Iterable[tuple[int, int]]
 """Each batch's index and number of samples."""
+_MOST_DISAGREEING = 0.5
 
 
 def items_of(problem: Problem, sizes: Sizes) -> list[int] | None:
@@ -41,28 +43,42 @@ def known_groups(problem: Problem, sizes: Sequence[tuple[int, int]]) -> Tensor:
     return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
-def with_duplicates(
-    groups: Tensor, features: Tensor, sample_of_row: Tensor, kept: Tensor, seed: int
+def find_duplicates(
+    features: Tensor, targets: Tensor, sample_of_row: Tensor, kept: Tensor, samples: int, seed: int
 ) -> Tensor:
-    """Join the ``groups`` (samples,) of samples that have the same ``features`` in their ``kept`` rows."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+    """Return pairs (2, pairs) of samples whose ``kept`` rows have the same ``features``.
 
-    directions = torch.randn(features.shape[1], 4, generator=generator(seed, "repeats"))
-    rows = (features @ directions).nan_to_num(0, 0, 0) * kept[:, None]
-    sketches = rows.new_zeros(len(groups), 4).index_add_(0, sample_of_row, rows)
+    Return none where inputs recur by their nature, as categories do, because new samples repeat them too.
+    The signs are that there are few distinct ones, or that the same input mostly has another target.
+    """
+
+    def sketched(values: Tensor) -> Tensor:
+        """Return four numbers a sample, in units of what rounding in another batch may change them by."""
+        directions = torch.randn(values.shape[1], 4, generator=generator(seed, "repeats"))
+        rows = (values @ directions).nan_to_num(0, 0, 0) * kept[:, None]
+        sketches = rows.new_zeros(samples, 4).index_add_(0, sample_of_row, rows)
+        return sketches / (1e-3 * sketches.std(0, correction=0)).clamp_min(1e-30)
+
+    sketches = sketched(features)
     order = sketches[:, 0].argsort()
-    # Equal samples in other batches differ by rounding.
-    sketches = sketches[order] / (1e-3 * sketches.std(0, correction=0)).clamp_min(1e-30)
+    sketches = sketches[order]
     alike = (sketches.diff(dim=0).abs() <= 1).all(1)
     # Samples that lie densely along a curve must not chain into one group.
-    run_start = (torch.arange(len(order)) * ~F.pad(alike, (1, 0))).cummax(0).values
+    run_start = (torch.arange(samples) * ~F.pad(alike, (1, 0))).cummax(0).values
     alike &= ((sketches[:, 0] - sketches[run_start, 0]) / 4).floor().diff() == 0
-    if not alike.any():
+    alike &= torch.isin(order[1:], sample_of_row[kept])
+    pairs = torch.stack([order[:-1][alike], order[1:][alike]])
+    first, second = sketched(targets)[pairs]
+    are_few = (samples - pairs.shape[1]) ** 2 <= 2 * samples
+    disagree = ((first - second).abs() > 10).any(1).float().mean() > _MOST_DISAGREEING
+    return pairs[:, :0] if are_few or disagree else pairs
+
+
+def joined(groups: Tensor, pairs: Tensor) -> Tensor:
+    """Return the ``groups`` (samples,) once those of each pair of samples have become one."""
+    if not pairs.numel():
         return groups
-    pairs = groups[order[:-1][alike]].numpy(), groups[order[1:][alike]].numpy()
-    graph = coo_array(([1] * int(alike.sum()), pairs), shape=(len(groups), len(groups)))
-    return torch.from_numpy(connected_components(graph, directed=False)[1]).long()[groups]
+    return torch.from_numpy(link(len(groups), [groups.tolist()], pairs.T.numpy()))
 
 
 def _is_missing(group: Any) -> bool:

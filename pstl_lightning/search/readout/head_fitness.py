@@ -19,7 +19,10 @@ class Part:
     samples: int
     rows: int
     terms: int
-    """How many values its fitness is the mean of. Each depends on its own run of rows alone."""
+    """How many values its fitness is the mean of: one for each row, for each sample, or for the whole batch.
+
+    Each depends on its own run of rows alone.
+    """
     function: OfOutputs | None
     """It gives (candidates, terms). None on the ranks that do not hold the batch."""
 
@@ -39,6 +42,24 @@ class Part:
             return shares.expand(-1, self.samples) * (self.terms / self.samples)
         sums = shares.new_zeros(len(shares), self.samples)
         return sums.index_add_(1, self.sample_of_row.to(shares.device), shares)
+
+
+def is_separable(function: OfOutputs, terms: int, trial: Tensor, random: torch.Generator) -> bool:
+    """Tell whether each term depends on its own rows alone or, if there is but one, is a sum over the rows.
+
+    ``trial`` is any outputs, as (rows, outputs).
+    """
+    if len(trial) % terms:
+        return False
+    runs = terms if terms > 1 else len(trial)
+    chosen = torch.randperm(runs, generator=random) % 2 == 0
+    kept = chosen.repeat_interleave(len(trial) // runs)[:, None].to(trial.device)
+    far = -3 * trial
+    trials = torch.stack([trial, far, trial.where(kept, far), far.where(kept, trial)])
+    of_trial, of_far, mixed, other = function(trials).cpu().double().nan_to_num(0, 0, 0)
+    if terms > 1:
+        return torch.allclose(mixed, of_trial.where(chosen, of_far), rtol=1e-4, atol=1e-7)
+    return bool((of_trial + of_far - mixed - other).abs() <= 1e-3 * (of_trial.abs() + of_far.abs()))
 
 
 class HeadFitness:

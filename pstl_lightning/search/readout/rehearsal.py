@@ -17,6 +17,7 @@ from pstl_lightning.search.head import Head
 from pstl_lightning.search.head_replay import HeadReplays, OfOutputs, agree
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.randomness import generator
+from pstl_lightning.search.readout.head_fitness import is_separable
 from pstl_lightning.search.readout.heads import MOST_OUTPUTS
 from pstl_lightning.search.sample_fitness import SampleFitness
 
@@ -151,20 +152,12 @@ class Rehearsal:
 
     def _is_sound(self, function: OfOutputs) -> bool:
         """Tell whether the terms make up the fitness, and each is a sum over its own rows and no others."""
-        random = generator(self._problem.seed, "locality")
-        first = torch.randn(self._rows, self._head.outputs, generator=random).to(self._problem.device)
         terms = function(self._trial.expand(1, self._rows, -1))[0]
         if not agree(terms.float().mean(), self._expected, dtype=terms.dtype):
             return False
-        units = len(terms) if len(terms) > 1 else self._rows
-        chosen = (torch.randperm(units, generator=random) % 2 == 0).to(first.device)
-        moved = chosen.repeat_interleave(self._rows // units)[:, None]
-        second = -3 * first
-        trials = torch.stack([first, second, first.where(moved, second), second.where(moved, first)])
-        of_first, of_second, mixed, other = function(trials).cpu().double().nan_to_num(0, 0, 0)
-        if len(terms) > 1:
-            return torch.allclose(mixed, of_first.where(chosen.cpu(), of_second), rtol=1e-4, atol=1e-7)
-        return bool((of_first + of_second - mixed - other).abs() <= 1e-3 * (of_first.abs() + of_second.abs()))
+        random = generator(self._problem.seed, "locality")
+        trial = torch.randn(self._rows, self._head.outputs, generator=random).to(self._problem.device)
+        return is_separable(function, len(terms), trial, random)
 
     def _read_two(self) -> Reading:
         """Return what the taps see of two samples without the rest of their batch, if that can be tried."""

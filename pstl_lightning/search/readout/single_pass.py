@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pstl_lightning.errors import cause_of, is_out_of_memory
 from pstl_lightning.messages import tracked
 from pstl_lightning.networks.taps.extraction import Columns, inputs_that_count
 from pstl_lightning.readout import Targets
-from pstl_lightning.search.batches import Batch, Batches
+from pstl_lightning.search.batches import Batch, Batches, release_freed_memory
 from pstl_lightning.search.head import Head
+from pstl_lightning.search.head_replay import Replay
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.randomness import generator
-from pstl_lightning.search.readout.head_fitness import HeadFitness, Part
+from pstl_lightning.search.readout.head_fitness import HeadFitness, Part, is_separable
 from pstl_lightning.search.readout.rehearsal import Rehearsal
 from pstl_lightning.search.sample_fitness import SampleFitness
 
@@ -69,10 +71,14 @@ class SinglePass:
         )
         for turn, batch in enumerate(every):
             if (turn if batch.copy else batch.index) % ranks.size == ranks.rank:
-                mine[batch.copy, batch.index] = self._augmented(batch) if batch.copy else self._plain(batch)
+                read = (
+                    self._validating if batch.validation else self._augmented if batch.copy else self._plain
+                )
+                mine[batch.copy, batch.index] = read(batch)
         shared = {key: replace(piece, part=replace(piece.part, function=None)) for key, piece in mine.items()}
         pieces = {key: piece for share in ranks.collect(shared) for key, piece in share.items()} | mine
 
+        release_freed_memory()
         plain = [pieces[0, index] for index in batches.sizes]
         fitness = HeadFitness(
             [piece.part for piece in plain], self._head.outputs, self._problem.device, ranks
@@ -111,11 +117,7 @@ class SinglePass:
         rows = rehearsal.rows_of(batch, replay.outputs)
         if not rows:
             return self._empty(batch)
-        part = Part(batch.size, rows, len(replay.value), replay.function)
-        if rows % part.terms:
-            part = replace(
-                part, terms=1, function=lambda outputs: replay.function(outputs).mean(1, keepdim=True)
-            )
+        part = self._part(batch, rows, replay)
         value = replay.value.float().cpu().view(1, part.terms, -1).mean(2)
         features, unsteady = self._columns.table(reading, rows, rehearsal.unmasked)
         return _Piece(
@@ -127,6 +129,27 @@ class SinglePass:
             self._targets(batch, rows),
             pooled_inputs[0].cpu() if pooled_inputs else None,
         )
+
+    def _part(self, batch: Batch, rows: int, replay: Replay) -> Part:
+        """A mask on the losses can keep one batch's fitness from splitting as the rehearsal's did."""
+        terms = len(replay.value)
+        trial = self._trial(batch.index, rows).to(self._problem.device)
+        if terms == 1 or is_separable(
+            replay.function, terms, trial, generator(self._problem.seed, "locality")
+        ):
+            return Part(batch.size, rows, terms, replay.function)
+        return Part(batch.size, rows, 1, lambda outputs: replay.function(outputs).mean(1, keepdim=True))
+
+    def _validating(self, batch: Batch) -> _Piece:
+        try:
+            return self._plain(batch)
+        except Exception as error:  # A training step can fail on other labels in any way.
+            if is_out_of_memory(error):
+                raise
+            self._problem.note(
+                f"Validation batches that the fitness cannot score were left out ({cause_of(error)})."
+            )
+            return self._empty(batch)
 
     def _augmented(self, batch: Batch) -> _Piece:
         rehearsal = self._rehearsal

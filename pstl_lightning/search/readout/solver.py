@@ -11,13 +11,13 @@ from pstl_lightning.search.head import Head
 from pstl_lightning.search.problem import Problem
 from pstl_lightning.search.randomness import generator
 from pstl_lightning.search.readout.foreign_loss import ForeignLoss, placed
-from pstl_lightning.search.readout.groups import items_of, known_groups, with_duplicates
+from pstl_lightning.search.readout.groups import find_duplicates, items_of, joined, known_groups
 from pstl_lightning.search.readout.heads import name_of
 from pstl_lightning.search.readout.rehearsal import Rehearsal
 from pstl_lightning.search.readout.single_pass import Seen, SinglePass
 from pstl_lightning.search.readout.targets import find_targets, is_loss_of
 from pstl_lightning.search.readout.verdict import Verdict, judge
-from pstl_lightning.search.readout.weights import has_idle_taps, parameters_for
+from pstl_lightning.search.readout.weights import parameters_for
 from pstl_lightning.search.strategy import Outcome
 from pstl_lightning.search.validation import validation_batches
 
@@ -128,7 +128,8 @@ class HeadSolver:
             raise self._nothing_to_fit(training, is_finite)
         sample_of_row = fitness.sample_of_row
         groups = known_groups(problem, list(problem.train.sizes.items()))
-        groups = with_duplicates(groups, plain, sample_of_row, kept, problem.seed)
+        duplicates = find_duplicates(plain, targets.values, sample_of_row, kept, len(groups), problem.seed)
+        groups = joined(groups, duplicates)
         features = Features(training.features, self._columns.blocks, groups[sample_of_row], training.given)
         targets = targets.of_samples(kept)
         traced = bool(self._rehearsal.replays.traced)
@@ -165,12 +166,12 @@ class HeadSolver:
         features = labelled.features
         if self._rehearsal.layout == "pooled":
             # Once the taps have taken over, the outputs no longer show which positions count.
-            if training.pooled_inputs is None or not has_idle_taps(self.head):
+            if training.pooled_inputs is None or not self.head.has_idle_taps:
                 return None
             return Features.of(training.pooled_inputs[labelled.kept], features.groups)
         if (span := self._columns.head_span) is None:
             return None
-        given = features.given if has_idle_taps(self.head) else None
+        given = features.given if self.head.has_idle_taps else None
         return Features.of(features.values[:, span].clone(), features.groups, given)
 
     def _bare(self, fit: Fit, ranking: Ranking, inputs: Features | None, labelled: _Labelled) -> Fit | None:
@@ -178,7 +179,8 @@ class HeadSolver:
         if inputs is None:
             return None
         span = self._columns.head_span
-        if span and span.start == self._columns.final_start and self.head.bias and inputs.given is not None:
+        is_last_layer = span is not None and span.start == self._columns.final_start
+        if span and is_last_layer and self.head.bias and self.head.has_idle_taps and inputs.given is not None:
             bare = next(own for own in [fit, *ranking.fits] if not own.tapped)
             return bare.of_columns(span)
         intercept = self.head.bias is not None

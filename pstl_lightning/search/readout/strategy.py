@@ -5,17 +5,19 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
-from torch import Tensor
-
 from pstl_lightning.errors import require_at_least
 from pstl_lightning.search.batches import Batch
 from pstl_lightning.search.head import Head
 from pstl_lightning.search.layers import find_layers
 from pstl_lightning.search.problem import Problem
+from pstl_lightning.search.readout.couplings import heads_interact, penalty_on
 from pstl_lightning.search.readout.heads import has_taps, name_of, output_layers, tapped_heads
 from pstl_lightning.search.readout.rehearsal import Unsolvable
 from pstl_lightning.search.readout.solver import HeadSolver, Solution
 from pstl_lightning.search.strategy import Findings, HeadOutputs, Outcome, Search, Strategy, announce
+
+_MOST_SWEEPS = 3
+"""How often heads are fitted in turn, if the loss ties them together."""
 
 
 class Readout(Strategy):
@@ -85,32 +87,52 @@ class _ReadoutSearch(Search):
         if self._solved is not None:
             return self._solved.advance(generation)
         problem = self._problem
-        solutions = []
-        weights: dict[str, Tensor] = {}
-        with ExitStack() as stack:
-            for solver in self._solvers:
-                solutions.append(solver.solve())
-                stack.enter_context(problem.trying(solutions[-1].weights))
-                weights |= solutions[-1].weights
+        heads = [solver.head for solver in self._solvers]
+        solutions, candidates = self._sweep(_MOST_SWEEPS if heads_interact(problem, heads) else 1)
+        weights = {name: value for solution in solutions for name, value in solution.weights.items()}
+        penalty = penalty_on(problem, heads, weights) if weights else 0.0
         problem.commit(weights)
-        if taps := self._solvers[-1].head.taps:
+        if taps := heads[-1].taps:
             taps.refresh()
 
         self._main = solutions[-1]
-        outcome = replace(
-            self._main.outcome,
-            mutation="; ".join(own.outcome.mutation for own in solutions if own.weights),
-            candidates=sum(own.outcome.candidates for own in solutions),
+        main = self._main.outcome
+        outcome = Outcome(
+            main.fitness + penalty,
+            "; ".join(own.outcome.mutation for own in solutions if own.weights),
+            candidates,
+            None if main.val_fitness is None else main.val_fitness + penalty,
         )
         notes = [
-            f"{name_of(problem, solver.head)}: {note}" if len(solutions) > 1 else note
-            for solver, solution in zip(self._solvers, solutions, strict=True)
+            f"{name_of(problem, head)}: {note}" if len(heads) > 1 else note
+            for head, solution in zip(heads, solutions, strict=True)
             for note in solution.notes
         ]
+        if penalty:
+            notes.append(
+                f"The loss has a term on the weights themselves, such as weight decay. It changed by "
+                f"{penalty:.3g}, since the search chose its own penalty by cross-validation."
+            )
         self._solved = _Solved(
             {"outcome": asdict(outcome), "notes": notes, "calibrated": self._main.calibrated}
         )
         return outcome
+
+    def _sweep(self, times: int) -> tuple[list[Solution], int]:
+        """Return each head's latest solution with weights, if it had one, and the number of candidates."""
+        latest: dict[HeadSolver, Solution] = {}
+        candidates = 0
+        with ExitStack() as stack:
+            for solver in self._solvers * times:
+                solution = solver.solve()
+                candidates += solution.outcome.candidates
+                stack.enter_context(self._problem.trying(solution.weights))
+                if solution.weights or solver not in latest:
+                    latest[solver] = solution
+                else:  # The weights stay, but the other heads have changed their fitness.
+                    outcome = replace(solution.outcome, mutation=latest[solver].outcome.mutation)
+                    latest[solver] = replace(latest[solver], outcome=outcome)
+        return list(latest.values()), candidates
 
     def head_outputs(self) -> HeadOutputs | None:
         if self._main is None:

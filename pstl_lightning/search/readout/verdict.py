@@ -84,12 +84,12 @@ def judge(ranking: Ranking, kept: Tensor, training: Seen, validation: Seen | Non
     constant = scorer.of(ranking.constant)
     given = scorer.of_given()
     fit, scores = _best_fit(ranking, scorer, constant)
-    if worse_beyond_noise(scores.validation, given.validation):
+    if not _knows_the_task(given, constant, scorer.fitness(ranking.default)):
+        keeps_given = False
+    elif worse_beyond_noise(scores.validation, given.validation):
         keeps_given = True
     elif worse_beyond_noise(given.validation, scores.validation):
         keeps_given = False
-    elif fit.method in ("constant", "default"):
-        keeps_given = _knows_the_task(given, constant, scorer.fitness(ranking.default))
     else:
         # The given weights may have trained on these very samples, so a tie keeps them.
         keeps_given = not beats(float(scores.pooled.mean()), float(given.pooled.mean()))
@@ -119,7 +119,10 @@ def _knows_the_task(given: _Scores, constant: _Scores, fitted: float) -> bool:
     """On a few samples an untrained head may beat the constant by luck, but not come half way to a fit."""
     half_way = (float(constant.training.mean()) + fitted) / 2
     is_near = beats(float(given.training.mean()), min(half_way, float(constant.training.mean())))
-    return is_near or worse_beyond_noise(constant.pooled, given.pooled, _TELLING)
+    # The constant answer does badly on a class that only validation has, which any head would gain by.
+    worst = float(max(constant.training.tolist(), default=torch.inf))
+    pairs = ((constant.pooled, given.pooled), (constant.validation, given.validation))
+    return is_near or any(worse_beyond_noise(blind.clamp_max(worst), own, _TELLING) for blind, own in pairs)
 
 
 def _describe(ranking: Ranking, fit: Fit, scores: _Scores, constant: _Scores) -> str:
@@ -132,7 +135,7 @@ def _describe(ranking: Ranking, fit: Fit, scores: _Scores, constant: _Scores) ->
         why = (
             "Validation data overruled cross-validation"
             if ranking.judges.any()
-            else ("Cross-validation needs two samples or groups of a class")
+            else "Cross-validation needs two samples or groups of a class"
         )
         return f"{why}, so the search gave the last layer its plainest fit, which is not calibrated."
     layers = "every layer" if fit.tapped else "the last layer alone"

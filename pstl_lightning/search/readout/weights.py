@@ -10,11 +10,6 @@ from pstl_lightning.search.head import Head
 from pstl_lightning.search.problem import Problem
 
 
-def has_idle_taps(head: Head) -> bool:
-    """Tell whether the network's outputs are the head's own."""
-    return head.taps is None or not any(getattr(head.taps.network, name).any() for name in TAP_PARAMETERS)
-
-
 def parameters_for(
     problem: Problem, head: Head, columns: Columns, fit: Fit, bare: Fit | None, is_pooled: bool
 ) -> dict[str, Tensor]:

@@ -242,3 +242,18 @@ def test_a_batch_with_as_many_texts_as_tokens_does_not_hide_which_axis_is_which(
     )
     assert accuracy(answers(ids), labels) > 0.95
     torch.testing.assert_close(answers(ids[:1]), answers(ids[:8])[:1], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("order", [("mean", "variance"), ("variance", "mean")])
+def test_heads_that_one_loss_ties_together_are_fitted_in_turn(order):
+    torch.manual_seed(0)
+    heads = nn.ModuleDict({name: nn.Linear(16, 1) for name in order})
+
+    def loss(heads, batch):
+        outputs = {name: head(batch[0]) for name, head in heads.items()}
+        return ((outputs["mean"] - batch[1]) ** 2 / outputs["variance"].exp() + outputs["variance"]).mean()
+
+    inputs = drawn(2400, 16)
+    values = 5 * inputs[:, :1] + (0.5 * inputs[:, 1:2]).exp() * drawn(2400, 1, seed=1)
+    search(heads, loss, in_batches(inputs[:400], values[:400], size=200))
+    assert loss(heads, (inputs[400:], values[400:])) < 1.25  # The true mean and variance give 1.

@@ -16,7 +16,7 @@ from torch.utils.data import (
 from pstl_lightning import InputError, Readout, add_taps
 from pstl_lightning.readout import Classes
 from pstl_lightning.search.readout import solver
-from tests.search.readout.test_search import errors, fit
+from tests.search.readout.test_search import Noisy, errors, fit
 from tests.toys import Classifier, blobs, loader, mean_loss, problem_for, run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -151,3 +151,64 @@ def test_samples_that_lie_densely_on_a_line_are_no_duplicates():
     data = DataLoader(TensorDataset(inputs, 3 * inputs), 2000)
     search, _ = run(Readout(), problem_for(nn.Linear(1, 1), data, loss=F.mse_loss), 1)
     assert search.head_outputs().evidence.groups.bincount().max() < 20
+
+
+@pytest.mark.parametrize(("categories", "noise"), [(4, 0), (40, 0.1)])
+def test_inputs_that_recur_by_nature_are_no_duplicates(categories, noise):
+    torch.manual_seed(0)
+    inputs, effects = F.one_hot(torch.randint(categories, (300,))).float(), torch.randn(categories, 1)
+    data = DataLoader(TensorDataset(inputs, inputs @ effects + noise * torch.randn(300, 1)), 50)
+    run(Readout(), problem_for(network := nn.Linear(categories, 1), data, loss=F.mse_loss), 1)
+    torch.testing.assert_close(network(torch.eye(categories)), effects, atol=0.2, rtol=0)
+
+
+def test_repeats_through_a_subset_and_groups_as_tensors_are_found():
+    dataset = Noisy(*blobs(60))
+    evidence = fit(Classifier(wide()), DataLoader(Subset(dataset, list(range(60)) * 3), 32))[1].evidence
+    assert evidence.groups.tolist() == list(range(60)) * 3
+    dataset.sample_groups = list(torch.arange(60) // 2)
+    assert len(fit(Classifier(wide()), DataLoader(dataset, 32))[1].evidence.groups.unique()) == 30
+
+
+def test_a_mask_that_only_some_batches_use_leaves_the_labels_as_they_are():
+    images, labels = blobs(200, noise=3)
+    labels[40::9] = -1
+    data = DataLoader(TensorDataset(images, labels), 20)
+    problem = problem_for(wide(), data, loss=lambda out, y: F.cross_entropy(out[y >= 0], y[y >= 0]))
+    evidence = run(Readout(), problem, 1)[0].head_outputs().evidence
+    assert evidence.targets.argmax(1)[labels >= 0].equal(labels[labels >= 0])
+
+
+def test_a_class_that_only_validation_has_does_not_bring_the_random_head_back():
+    images, labels = blobs(200, seed=1)
+    labels[::10] = 3
+    validation = DataLoader(TensorDataset(images, labels), 50)
+    run(Readout(), problem_for(network := wide(4), loader(150), validation), 1)
+    assert mean_loss(network, loader(seed=2), errors) < 0.05
+
+
+def test_validation_labels_that_the_loss_refuses_leave_the_choice_to_cross_validation():
+    problem = problem_for(network := wide(), loader(150), loader(seed=1, classes=6))
+    run(Readout(), problem, 1)
+    assert mean_loss(network, loader(seed=2), errors) < 0.05 and "cannot score" in problem.notes[0]
+
+
+def test_weight_decay_in_the_loss_counts_in_the_fitness_and_is_named():
+    def decayed(outputs, labels):
+        return F.cross_entropy(outputs, labels) + 1e-2 * sum(
+            own.square().sum() for own in network.parameters()
+        )
+
+    network = wide()
+    search, [outcome] = run(Readout(), problem_for(network, loader(noise=2), loss=decayed), 1)
+    assert outcome.fitness == pytest.approx(mean_loss(network, loader(noise=2), decayed), rel=1e-3)
+    assert "weight decay" in search.findings().notes[-1]
+
+
+def test_one_sample_a_label_is_no_evidence_against_a_fit():
+    def binary(outputs, labels):
+        return F.binary_cross_entropy_with_logits(outputs, F.one_hot(labels, 10).float())
+
+    search, _ = run(Readout(), problem_for(network := wide(10), loader(10, classes=10), loss=binary), 1)
+    assert mean_loss(network, loader(200, seed=1, classes=10), errors) < 0.05
+    assert "two samples" in search.findings().notes[-1]

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.cluster.hierarchy import DisjointSet
 
-from pstl_lightning.datamodules.splits.groups import link
+from pstl_lightning.linking import link
 
 
 def test_labels_link_through_one_another_and_none_links_nothing():

@@ -1,16 +1,12 @@
-"""Number the groups of samples that must stay on one side of a split."""
+"""Number the groups of samples that must stay together, in a split or a fold."""
 
 from collections.abc import Hashable, Iterable
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-
-from pstl_lightning.datamodules.splits.samples import Indices
+from numpy.typing import ArrayLike, NDArray
 
 
-def link(samples: int, labellings: Iterable[Iterable[Hashable]], pairs: ArrayLike = ()) -> Indices:
+def link(samples: int, labellings: Iterable[Iterable[Hashable]], pairs: ArrayLike = ()) -> NDArray[np.int64]:
     """Return, for each sample, the first one that labels and pairs link it to, however indirectly.
 
     Args:
@@ -18,6 +14,9 @@ def link(samples: int, labellings: Iterable[Iterable[Hashable]], pairs: ArrayLik
         labellings: Each has a label per sample, such as its family. None links nothing.
         pairs: (pairs, 2) indices of samples.
     """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     alike: list[tuple[int, int]] = []
     for labels in labellings:
         first: dict[Hashable, int] = {}
