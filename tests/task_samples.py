@@ -3,6 +3,9 @@
 import numpy as np
 import pandas as pd
 from PIL import Image
+from tokenizers import Tokenizer
+
+from tests.text_samples import FILLERS, tiny_backbone
 
 NAMES = ["=cat", "$x^2", "Ωmega"]
 """A formula, the start of one for matplotlib, and another script."""
@@ -72,4 +75,39 @@ class Images:
         return {"images": pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255}
 
 
-DOMAINS = {"images": Images()}
+class Texts:
+    """A sign is a word, as often as it is strong."""
+
+    data = "TextDataModule"
+    id_column = "row"
+    words = ("apple", "cat", "rome")
+
+    def write(self, folder, task):
+        tables = {}
+        for seed, part in enumerate(("train", "test")):
+            signs, tables[part] = signs_and_labels(task, SIZES[part], seed)
+            random = np.random.default_rng(seed)
+            words = ([*np.repeat(self.words, row), *random.choice(FILLERS, 12 - row.sum())] for row in signs)
+            texts = [" ".join(random.permutation(own)) for own in words]
+            tables[part].assign(text=texts).to_csv(folder / f"{part}.csv", index=False)
+        files = {part: str(folder / f"{part}.csv") for part in tables}
+        model = {
+            "class_path": "TextRegressor" if task == "numbers" else "TextClassifier",
+            "init_args": {"backbone": tiny_backbone(folder / "backbone"), "learning_rate": 3e-3},
+        }
+        data = {"class_path": self.data, "init_args": files | label_options(task)}
+        return {"model": model, "data": data, "trainer": {"max_epochs": 2}}, tables
+
+    def to_predict(self, folder):
+        return f"--data.predict={folder / 'test.csv'}"
+
+    def onnx_inputs(self, folder, metadata):
+        texts = list(pd.read_csv(folder / "test.csv")["text"])
+        encoded = Tokenizer.from_str(metadata["tokenizer"]).encode_batch(texts)
+        return {
+            "input_ids": np.array([own.ids for own in encoded]),
+            "attention_mask": np.array([own.attention_mask for own in encoded]),
+        }
+
+
+DOMAINS = {"images": Images(), "texts": Texts()}

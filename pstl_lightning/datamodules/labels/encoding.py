@@ -39,7 +39,8 @@ def encode_labels(
     """
     if first.holds_numbers:
         names = tuple(first.target_names)
-        return np.array([[row.named.get(name, np.nan) for name in names] for row in rows]), names
+        known = (row.named for row in rows)
+        return np.array([[own.get(name, np.nan) for name in names] for own in known]), names
     spellings = usual_spellings(name for row in (rows if among is None else among) for name in row.named)
     own = [[spellings[name] for name in row.named] for row in rows]
     classes = sorted({name for names_in_row in own for name in names_in_row})
