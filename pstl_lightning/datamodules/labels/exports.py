@@ -92,7 +92,9 @@ def _json(path: Path) -> LabelTable:
         raise InputError(
             f"{path} is not valid JSON ({cause_of(error)}). Mend it, or export it again."
         ) from error
-    if len(records) < 2 or not all(isinstance(record, dict) for record in records):
+    # A lone object in a .json file is more often settings than a sample.
+    fewest = 2 if path.suffix.lower() == ".json" and first.startswith("{") else 1
+    if len(records) < fewest or not all(isinstance(record, dict) for record in records):
         raise _no_records(path)
     if not all(isinstance(it.get("data"), dict) and "annotations" in it for it in records):
         return _from_records(path, records)

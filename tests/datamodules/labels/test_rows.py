@@ -2,8 +2,9 @@
 
 import pytest
 
-from pstl_lightning.datamodules.labels import Column, LabelOptions, LabelTable, read_rows
+from pstl_lightning.datamodules.labels import Column, LabelOptions, LabelTable, read_label_table, read_rows
 from pstl_lightning.datamodules.labels.classes import require_classes
+from pstl_lightning.datamodules.tables import Layout
 from pstl_lightning.errors import InputError
 
 KINDS = ["cat", "dog", "eel"] * 4
@@ -151,3 +152,11 @@ def test_ordinary_classes_are_not_suspected(cells):
 
 def test_valid_and_invalid_are_no_splits():
     assert {row.role for row in rows({"label": KINDS, "status": ["valid"] * 11 + ["invalid"]})} == {None}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", '{"text": "hi"}\n'), ("a.json", '[{"text": "hi"}]')]
+)
+def test_one_record_is_a_table(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read_label_table(tmp_path / name, Layout()).named("text", "text_column").cells == ["hi"]

@@ -110,6 +110,8 @@ def test_predict_has_the_tasks_columns_and_keeps_names_as_text(run):
 
 
 def test_an_export_says_how_to_read_its_outputs_and_agrees_with_predict(run):
+    if run.task == "classes":
+        pytest.skip("each domain's own tests export classes, and an export takes seconds")
     onnxruntime = pytest.importorskip("onnxruntime")
     run.command("export", "--ckpt_path", run.checkpoint("search"), "--output", run.folder / "model.onnx")
     session = onnxruntime.InferenceSession(run.folder / "model.onnx")
@@ -118,9 +120,7 @@ def test_an_export_says_how_to_read_its_outputs_and_agrees_with_predict(run):
     names = np.array(json.loads(metadata["classes"]))
     answers = run.predictions("search").rename(columns=lambda name: name.lstrip("'"))
     assert metadata["task"] == TASKS[run.task]
-    if run.task == "classes":
-        assert (marks(names[outputs.argmax(1)]) == marks(answers["class"])).all()
-    elif run.task == "labels":
+    if run.task == "labels":
         chances = 1 / (1 + np.exp(-outputs))
         np.testing.assert_allclose(chances, answers[names].astype(float), atol=1e-3)
         given = [";".join(names[row]) for row in chances > json.loads(metadata["thresholds"])]
