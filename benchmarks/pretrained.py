@@ -14,24 +14,24 @@ from pathlib import Path
 import pandas as pd
 import records
 from matplotlib.figure import Figure
+from text_draws import ENCODER, TEXTS
 
 IMAGES = ["eurosat", "trashnet", "elpv", "stl10"]
-TEXTS = {"trec": 6, "sst2": 2, "subj": 2, "banking77": 77}
 RESNET, PIXELS = "timm/resnet18.a1_in1k", 96
 METHODS = ["finetune", "lp_ft", "linear_probe", "search"]
 
 
-def task_options(task, labels, backbone=RESNET, pixels=PIXELS, data=None):
+def task_options(task, labels, backbone=RESNET, pixels=PIXELS, data=None, encoder=ENCODER):
     if task in TEXTS:
-        model = ["--model=text_task.TextTask", f"--model.classes={TEXTS[task]}"]
-        return [*model, "--data=text_task.TextData", f"--data.name={task}", f"--data.labels={labels}"]
+        model = ["--model=TextClassifier", f"--model.backbone={encoder}"]
+        return [*model, "--data=text_draws.Drawn", f"--data.task={task}", f"--data.labels={labels}"]
     model = ["--model=ImageClassifier", f"--model.backbone={backbone}", f"--model.image_size={pixels}"]
     folder = ["--data=ImageFolderDataModule", f"--data.data_dir=images/{task}"]
     data = data or (["--data=STL10DataModule"] if task == "stl10" else folder)
     return [*model, *data, "--data.flip=true", f"--data.train_size={labels}"]
 
 
-def tables(results, labels, backbone):
+def tables(results, labels, backbone, encoder):
     """Print accuracy, time and calibration. Return each task's means, for the figure."""
     scores = results.pivot(index=["task", "seed"], columns="method", values="score")
     means = results.pivot_table(["score", "seconds", "ece"], "task", "method", sort=False)
@@ -53,7 +53,7 @@ def tables(results, labels, backbone):
     rows.append(
         ["mean", *(f"{100 * means['score', m].mean(skipna=False):.1f}" for m in methods), *mean_leads]
     )
-    records.show(f"Accuracy with {labels} labels; images by {backbone}", rows)
+    records.show(f"Accuracy with {labels} labels; images by {backbone}, texts by {encoder}", rows)
     for key, title, digits in (("seconds", "CPU seconds", 1), ("ece", "Calibration error", 3)):
         table = means[key].reindex(index=tasks, columns=methods)
         table.loc["mean"] = table.mean(skipna=False)
@@ -93,20 +93,24 @@ def main():
     parser.add_argument("--labels", type=int, default=400)
     parser.add_argument("--backbone", default=RESNET, help="for the images")
     parser.add_argument("--pixels", type=int, default=PIXELS)
+    parser.add_argument("--encoder", default=ENCODER, help="for the texts")
     parser.add_argument("--precision", default="bf16-mixed")
     parser.add_argument("--results", type=Path, default=records.RESULTS / "pretrained.jsonl")
     parser.add_argument("--figure", type=Path, help="where to draw accuracy and time")
     given = parser.parse_args()
     setting = {name: getattr(given, name) for name in ("labels", "backbone", "pixels", "precision")}
+    text_setting = {"labels": given.labels, "backbone": given.encoder, "precision": given.precision}
     for seed, task, method in product(given.seeds, given.tasks, given.methods):
-        options = task_options(task, given.labels, given.backbone, given.pixels)
+        options = task_options(task, given.labels, given.backbone, given.pixels, encoder=given.encoder)
         options += [f"--method={method}", f"--seed_everything={seed}"]
         options += [f"--trainer.precision={given.precision}"]
-        case = {"task": task, "method": method, "seed": seed, **setting}
+        own = text_setting | {"pixels": None} if task in TEXTS else setting
+        case = {"task": task, "method": method, "seed": seed, **own}
         records.record(given.results, case, partial(records.fit, options))
     results = records.newest(given.results, "task", "method", "seed", *setting)
-    results = results[(results[list(setting)] == pd.Series(setting)).all(axis=1)]
-    means = tables(results, given.labels, given.backbone)
+    of_images, of_texts = ((results[list(it)] == pd.Series(it)).all(axis=1) for it in (setting, text_setting))
+    results = results[of_texts.where(results.task.isin(TEXTS), of_images)]
+    means = tables(results, given.labels, given.backbone, given.encoder)
     if given.figure:
         draw(means, given.figure)
 

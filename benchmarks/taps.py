@@ -13,6 +13,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from statistics import fmean
 
@@ -25,17 +26,25 @@ def build(task, labels, int8):
     import torch
     from pretrained import PIXELS, RESNET, TEXTS
     from starting_points import ready
-    from text_task import TextData, TextTask, texts
+    from text_draws import Drawn
 
-    from pstl_lightning import ImageClassifier, ImageFolderDataModule, STL10DataModule, add_taps
+    from pstl_lightning import (
+        ImageClassifier,
+        ImageFolderDataModule,
+        STL10DataModule,
+        TextClassifier,
+        add_taps,
+    )
 
     if task in TEXTS:
-        module = TextTask(TEXTS[task])
+        module, data = TextClassifier(taps=not int8), Drawn(task, labels)
+        data.sizes = replace(data.sizes, test_size=None)
+        module.adapt_to(data)
         if int8:
-            network = texts.TextNetwork(TEXTS[task], texts.ENCODER).eval()
+            network = module.network.eval()
             network.encoder = torch.ao.quantization.quantize_dynamic(network.encoder, {torch.nn.Linear})
-            module.network = add_taps(network)
-        return module, TextData(task, labels)
+            add_taps(network)
+        return module, data
     options = {"train_size": labels, "flip": True, "test_size": 400}
     data = (
         STL10DataModule(**options) if task == "stl10" else ImageFolderDataModule(f"images/{task}", **options)
@@ -57,7 +66,7 @@ def measure(work, task, labels=400, seed=0, int8=False, devices=1, nodes=1, scor
     @torch.no_grad()
     def forward():
         for inputs, _ in data.train_dataloader():
-            module.network(**inputs) if isinstance(inputs, dict) else module(inputs)
+            module(**inputs) if isinstance(inputs, dict) else module(inputs)
 
     pl.seed_everything(seed, verbose=False)
     module, data = build(task, labels, int8)

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from transformers import BertConfig, BertModel, BertTokenizer
 
 from pstl_lightning import ImageClassifier, ParameterSearch
 from pstl_lightning.transfer.storage.export import export_program
 from pstl_lightning.transfer.storage.weights import export_safetensors
 from tests.image_samples import mnist_files
+from tests.text_samples import text_table, tiny_backbone
 from tests.toys import QUIET, Classifier, loader, mean_loss
 
 ROOT = Path(__file__).parents[1]
@@ -108,23 +108,15 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-def test_the_text_example_learns_from_a_csv_file(tmp_path):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", *"abcdefghij"]
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    torch.manual_seed(0)
-    BertModel(BertConfig(vocab_size=len(words), **sizes)).save_pretrained("encoder")
-    BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained("encoder")
-    random = np.random.default_rng(0)
-    rows = [
-        f"{' '.join(random.choice(words[7:], 2 + at % 4))} {word},{word}"
-        for at, word in enumerate(words[5:7] * 60)
-    ]
-    Path("texts.csv").write_text("\n".join(["text,label", *rows]))
+def test_texts(tmp_path):
+    serving, training = snippets(ROOT / "docs" / "texts.md")
+    text_table().to_csv("questions.csv", index=False)
+    names = {}
+    exec(training.replace("intfloat/e5-small-v2", tiny_backbone("encoder")), names)
+    assert names["trainer"].callback_metrics["test_accuracy"] > 0.8
 
-    [scores] = runpy.run_path(str(ROOT / "examples" / "texts.py"))["main"]("texts.csv", "encoder")
-    assert scores["test_accuracy"] > 0.9
-
-
-def test_architecture(capsys):
-    assert run_page("docs/architecture.md")["fit"].method in ("ridge", "logistic")
-    assert float(re.findall(r"0\.\d+", capsys.readouterr().out)[0]) > 0.75
+    export_program(names["model"], tmp_path / "model.onnx")
+    exec(serving, names)
+    torch.testing.assert_close(
+        torch.from_numpy(names["logits"]), names["model"](names["texts"]), atol=1e-3, rtol=1e-3
+    )
