@@ -164,7 +164,7 @@ class TextModule(SupervisedModule):
 
     def export_model(self) -> Exportable:
         """Return the network from tokens to logits or numbers. It cuts long texts into windows itself."""
-        long = "a b " * self.network.framing.window
+        long = "a b " * (self.network.framing.window * 3 // 4)  # A window and a half.
         texts = [("c", text) if self.pairs else text for text in (long, "d e f")]
         example = self.tokenizer.pad([self.tokenizer.encode(text) for text in texts])
         if not self.pairs:
