@@ -45,7 +45,7 @@ class Texts:
             self._encoded = {}
         new = {index: tokenizer.encode(self.texts[index]) for index in indices if index not in self._encoded}
         self._encoded |= new
-        if cut := sorted(index for index, tokens in new.items() if len(tokens) >= tokenizer.max_tokens):
+        if cut := sorted(index for index in new if tokenizer.is_cut(self.texts[index], new[index])):
             log.warning(
                 f"{self.origin}: only the first {tokenizer.max_tokens:,} tokens are read of {len(cut):,} "
                 f"long text(s), in row {listed(map(self.name, cut), 5)}. To read more, raise max_tokens."

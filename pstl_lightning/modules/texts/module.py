@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pstl_lightning.contracts import Exportable
 from pstl_lightning.datamodules.texts.datamodule import TextDataModule
-from pstl_lightning.errors import InputError, require_at_least
+from pstl_lightning.errors import InputError, require_between
 from pstl_lightning.modules.supervised.metadata import stored_names
 from pstl_lightning.modules.supervised.module import SupervisedModule
 from pstl_lightning.modules.supervised.schedule import LAYER_NORM_RATES
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 DEFAULT_BACKBONE = "intfloat/e5-small-v2"
 MAX_TOKENS = 4096
 _LEAST_TOKENS = 16
+_MOST_TOKENS = 1_000_000
 _TEXTS = "text_network"
 
 
@@ -55,7 +56,7 @@ class TextModule(SupervisedModule):
         taps: bool,
     ) -> None:
         super().__init__(goal, LAYER_NORM_RATES if pretrained else None, learning_rates, learning_rate)
-        require_at_least(_LEAST_TOKENS, max_tokens=max_tokens)
+        require_between(_LEAST_TOKENS, _MOST_TOKENS, max_tokens=max_tokens)
         self.max_tokens = max_tokens
         self.pairs = pairs
         self._name = backbone
@@ -102,7 +103,7 @@ class TextModule(SupervisedModule):
         if isinstance(texts, str) or any(isinstance(text, str) == self.pairs for text in texts):
             raise InputError(f"Give the network a list of {'pairs of texts' if self.pairs else 'texts'}.")
         encoded = [self.tokenizer.encode(text) for text in texts]
-        if any(len(tokens) >= self.max_tokens for tokens in encoded):
+        if any(map(self.tokenizer.is_cut, texts, encoded)):
             log.warning(f"Only a long text's first {self.max_tokens:,} tokens are read. See max_tokens.")
         return {name: tensor.to(self.device) for name, tensor in self.tokenizer.pad(encoded).items()}
 

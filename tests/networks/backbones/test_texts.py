@@ -123,6 +123,15 @@ def test_taps_give_a_text_the_same_outputs_in_any_batch(tmp_path, pairs):
     torch.testing.assert_close(outputs(network, tokenizer, texts), alone, atol=1e-3, rtol=1e-4)
 
 
+def test_reading_stops_at_so_many_tokens_or_characters_and_says_so(tmp_path):
+    tokenizer = TextTokenizer(read_published(tiny_backbone(tmp_path)).backbone.tokenizer, 50)
+    cases = [("a " * 47, 49, False), ("a " * 99, 50, True), (("a " * 9999, "b\n" * 9999), 50, True)]
+    cases += [("é" + "\n" * 998 + "a", 4, False), ("é" + "\n" * 999 + "a", 3, True)]
+    for text, length, is_cut in cases:
+        encoded = tokenizer.encode(text)
+        assert (len(encoded), tokenizer.is_cut(text, encoded)) == (length, is_cut)
+
+
 @pytest.mark.parametrize("model_type", ["bert", "own"])
 def test_a_model_s_own_code_is_never_run(tmp_path, model_type):
     tiny_backbone(tmp_path)

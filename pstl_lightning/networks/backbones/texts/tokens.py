@@ -1,5 +1,6 @@
 """From texts to batches of token ids, by one ``tokenizers.Tokenizer`` that does all the preparation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,13 +8,15 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
 
 Text = str | Sequence[str]
 """One text, or a pair."""
 Encoded = NDArray[np.int32]
 """(tokens, 2): each token's id and its type, which tells the texts of a pair apart."""
+_CHARACTERS_A_TOKEN = 8
+"""Twice as many as prose has."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,19 @@ class TextTokenizer:
     def _tokenizer(self) -> Tokenizer:
         tokenizer: Tokenizer = Tokenizer.from_str(self.definition)
         tokenizer.enable_truncation(self.max_tokens)
+        # Truncation keeps what it cuts off, and for a pair every combination of the two texts' pieces.
+        beyond = Regex(rf"(?m)\A(?:.{{1000}}){{{self._max_characters // 1000}}}\K.+")
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(beyond, ""), tokenizer.normalizer])
         return tokenizer
+
+    @property
+    def _max_characters(self) -> int:
+        return 1000 * math.ceil(_CHARACTERS_A_TOKEN * self.max_tokens / 1000)
+
+    def is_cut(self, text: Text, encoded: Encoded) -> bool:
+        """Tell whether a text has reached the limit."""
+        longest = len(text) if isinstance(text, str) else max(map(len, text))
+        return len(encoded) >= self.max_tokens or longest > self._max_characters
 
     def to_str(self) -> str:
         """Return the JSON of a tokenizer that also has the limit."""
