@@ -114,9 +114,10 @@ class Sheet:
         named = max(at for at, name in enumerate(self.header) if name) + 1
         widths = {width, named, np.bincount([0, *map(len, found)]).argmax()}
         notes = 0
+        is_padded = any(f"{self.sep} " in line for line in lines if '"' not in line)
         for row in found:
             filled = [at for at, cell in enumerate(row) if cell.strip()]
-            if any(0 < cell.count("\n") * (width - 1) == cell.count(self.sep) for cell in row):
+            if any("\n" in cell and self._holds_rows(cell, at, is_padded) for at, cell in enumerate(row)):
                 raise InputError(f"{stray}, in the row that starts {row[0][:60]!r}. Remove it.")
             if len(row) in widths and len(row) >= named and max(filled, default=0) < width:
                 rows.append((row + [""] * width)[:width])
@@ -130,6 +131,16 @@ class Sheet:
         if notes:
             log.warning("%s: leaving out %d line(s) of a single cell.", self.file, notes)
         return rows
+
+    def _holds_rows(self, cell: str, column: int, is_padded: bool) -> bool:
+        """Tell whether a cell runs from its column in one row to the same column in a later one.
+
+        A separator before a space belongs to prose, unless the table's own are padded so.
+        """
+        text = cell if is_padded else cell.replace(f"{self.sep} ", "")
+        first, *between, last = (line.count(self.sep) for line in text.split("\n"))
+        in_a_row = len(self.header) - 1
+        return in_a_row > 0 and (first, last) == (in_a_row - column, column) and set(between) <= {in_a_row}
 
 
 def require_few_cells(count: int, file: str) -> None:

@@ -66,11 +66,18 @@ def test_a_quoted_cell_may_hold_separators_and_lines(tmp_path):
     )
 
 
+@pytest.mark.parametrize("note", ["Yes, twice.\nThen no", "Items:\n1,2"])
+def test_prose_with_one_comma_and_two_lines_is_one_cell(tmp_path, note):
+    table = pd.DataFrame({"note": ["a", "b", note, "c"], "label": [*"xyxy"]})
+    assert read(tmp_path, table.to_csv(index=False)).note[2] == note
+
+
+@pytest.mark.parametrize("sep", ["\t", ",", ", "])
 @pytest.mark.parametrize("closing", ["Orléans", 'Orléans"', '"Orléans"'])
-def test_a_stray_quote_never_swallows_rows(tmp_path, closing):
+def test_a_stray_quote_never_swallows_rows(tmp_path, closing, sep):
     text = CSV.replace("P03,21.5,", 'P03,21.5,"').replace("P08,21.5,Orléans", f"P08,21.5,{closing}")
     with pytest.raises(InputError, match="quote that is not closed"):
-        read(tmp_path, text.replace(",", "\t"))
+        read(tmp_path, text.replace(",", sep))
 
 
 def test_two_possible_headers_are_refused_until_one_is_chosen(tmp_path):

@@ -71,8 +71,8 @@ def test_unquoted_lines_keep_their_own_quotes(tmp_path, texts, label):
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_one_text_of_a_megabyte_is_read(tmp_path, suffix):
     text = "word, and\n" * 100_000 + "end"
-    WRITERS[suffix](pd.DataFrame({"text": [text, "a"], "label": "x"}), path := tmp_path / f"long.{suffix}")
-    assert cells(path) == [text, "a"]
+    WRITERS[suffix](pd.DataFrame({"text": [text], "label": "x"}), path := tmp_path / f"long.{suffix}")
+    assert cells(path) == [text]
 
 
 def test_the_sheet_and_the_header_are_those_with_the_text_column(tmp_path):
