@@ -9,6 +9,7 @@ search's CPU seconds, best of five, and the process's peak memory, beside those 
 """
 
 import argparse
+import inspect
 import json
 import os
 import resource
@@ -177,7 +178,9 @@ def time_search(case):
         raise SystemExit
 
     Stage._search = repeated
-    pretrained = [*task_options(case, 400), "--trainer.precision=bf16-mixed"]
+    # Release 0.2.0 has no other encoder.
+    encoder = {"encoder": ENCODER} if "encoder" in inspect.signature(task_options).parameters else {}
+    pretrained = [*task_options(case, 400, **encoder), "--trainer.precision=bf16-mixed"]
     records.runs(
         ["fit", *([f"--config=configs/{case}.yaml"] if case in CONFIGS else pretrained), "--method=search"]
     )
