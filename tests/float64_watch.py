@@ -26,7 +26,7 @@ class Float64Watch(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         if isinstance(result, torch.device):
-            return result if self._is_there(args[0]) else self._host
+            return result if result.type == "meta" or self._is_there(args[0]) else self._host
         if not isinstance(result, Tensor | tuple) or function is Tensor.__setitem__:
             return result
         if sys._getframe(1).f_code.co_name.startswith("_rebuild"):  # torch.load, to the CPU.

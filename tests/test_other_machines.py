@@ -21,6 +21,7 @@ from pstl_lightning import cli
 from pstl_lightning.transfer.launcher import Launcher
 from tests.float64_watch import Float64Watch
 from tests.test_configs import SMALL_MODELS
+from tests.text_samples import text_table, tiny_backbone
 
 WINDOWS_SIGNALS = {"SIGABRT", "SIGFPE", "SIGILL", "SIGINT", "SIGSEGV", "SIGTERM"}
 NOT_ON_WINDOWS = {
@@ -30,11 +31,13 @@ NOT_ON_WINDOWS = {
 UNIX_MODULES = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "syslog", "termios", "tty", "curses"}
 IMAGES = ["--config=configs/quickstart.yaml", *SMALL_MODELS["ImageClassifier"], "--source.train_size=60"]
 TAPPED = ["--model.backbone=timm/test_resnet", "--model.pretrained=false", "--model.metric=f1"]
+TEXTS = ["--config=configs/texts/table.yaml", "--data.train=texts.csv", "--model.backbone=encoder"]
 HEALTH = ["--config=configs/health/quickstart.yaml", *SMALL_MODELS["OutcomeRegressor"], "--data.cpgs=60"]
 CHIPS = ["--config=configs/chips/quickstart.yaml", *SMALL_MODELS["MacroPlacer"], "--data.test_episodes=1"]
 DOMAINS = {
     "images": [*IMAGES, "--methods=[lp_ft,pstl]"],
     "tapped images": [*IMAGES, *TAPPED, "--methods=[pstl]", "--strategies=[Subspace]"],
+    "texts": [*TEXTS, "--methods=[lp_ft,pstl]", "--strategies=[Subspace]"],
     "health": HEALTH,
     "chips": [*CHIPS, "--source.batch_size=2", "--data.batch_size=2", "--methods=[pstl,restarts]"],
 }
@@ -67,6 +70,9 @@ def test_the_commands_need_no_float64_on_the_device_and_nothing_of_unix(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    if domain == "texts":
+        tiny_backbone("encoder")
+        text_table().to_csv("texts.csv", index=False)
     with Float64Watch() as watch:
         cli.main(["compare", *DOMAINS[domain], *SHORT, "--seeds=1", "--jobs=2", "--output=out"])
         runs = json.loads(Path("out/results.json").read_text())["runs"]

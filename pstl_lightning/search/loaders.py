@@ -55,13 +55,13 @@ def fixed_order(loader: Any, seed: int, whole: bool) -> Sequence[Any] | None:
 
 
 def _length(sample: Any) -> int:
-    """Return the length of a sample's longest text or sequence."""
+    """Return the summed length of a sample's texts and sequences. A row of labels adds the same to all."""
     if isinstance(sample, str) or (
         isinstance(sample, list) and sample and isinstance(sample[0], int | float)
     ):
         return len(sample)
     if isinstance(sample, Mapping | list | tuple):
-        return max(map(_length, sample.values() if isinstance(sample, Mapping) else sample), default=0)
+        return sum(map(_length, sample.values() if isinstance(sample, Mapping) else sample))
     return len(sample) if getattr(sample, "ndim", 0) in (1, 2) else 0
 
 

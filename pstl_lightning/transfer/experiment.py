@@ -20,6 +20,7 @@ from pstl_lightning.transfer.jobs import count_jobs, in_processes, shared_locks
 from pstl_lightning.transfer.launcher import Launcher, stop_on_signals
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.plan import RunPlan, choose_rows
+from pstl_lightning.transfer.replicate import Replicate, Replicates, source_weights_path
 from pstl_lightning.transfer.report.page import write_report
 from pstl_lightning.transfer.resume import RESULT, check_seed, is_finished, note_seed
 from pstl_lightning.transfer.stages import MODEL, Stage, copy_file, read_weights
@@ -33,7 +34,6 @@ from pstl_lightning.transfer.storage.folder import (
 )
 from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import export_safetensors
-from pstl_lightning.transfer.task import Task, Tasks, source_weights_path
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import scoring_trainer
 
@@ -56,17 +56,17 @@ def run(config: Config) -> Path | None:
     keep_choices(config)
     rows = choose_rows(config)
     with stop_on_signals(), ExitStack() as stack:
-        tasks, settled = Tasks(config, rows), None
+        replicates, settled = Replicates(config, rows), None
         if launcher.is_first:
             check_output(config, weights)
-            plan = RunPlan.rehearse(tasks.of(first_seed), rows)
+            plan = RunPlan.rehearse(replicates.of(first_seed), rows)
             if resumed := resumed_folder(config):  # Before anything is written, or a job adds a seed.
-                check_seed(resumed, tasks.of(first_seed), plan.rows)
+                check_seed(resumed, replicates.of(first_seed), plan.rows)
             settled = stack.enter_context(claim_folder(config, weights)), plan
         stack.enter_context(launcher.joined())
         settled = launcher.agree(settled)
         assert settled is not None
-        experiment = Experiment(*settled, tasks, launcher, tracker)
+        experiment = Experiment(*settled, replicates, launcher, tracker)
         say(f"Run folder: {experiment.folder}")
         try:
             results = experiment.results(seeds)
@@ -87,7 +87,7 @@ class Experiment:
 
     folder: Path
     plan: RunPlan
-    tasks: Tasks
+    replicates: Replicates
     launcher: Launcher
     tracker: Tracker
     _checked: int | None = None
@@ -107,49 +107,49 @@ class Experiment:
 
     def finish(self, results: list[RowResult]) -> None:
         """Write the report. After ``fit``, put the adapted model at the top of the folder."""
-        if self.tasks.config.command == "compare":
+        if self.replicates.config.command == "compare":
             table = Comparison(self.plan.headline.metric, self.plan.headline.mode, results).as_text()
             say("\n".join(["", table, *self.plan.notes, ""]))
             self.tracker.report_to_sweep(self.folder, results, self.plan.monitor.mode)
         elif checkpoint := results[0].get("checkpoint"):
             weights = read_weights((self.folder / checkpoint).parent)
             copy_file(weights.path, self.folder / MODEL)
-            module = self.tasks.of(results[0]["seed"]).module(weights)
+            module = self.replicates.of(results[0]["seed"]).module(weights)
             export_safetensors(module, self.folder / "model.safetensors", weights.seed)
             say(f"Model: {self.folder / MODEL}")
         say(f"Report: {write_report(self.folder)}")
 
     def _running(self, seeds: range) -> AbstractContextManager[Iterator[RowResult]]:
         cases = list(product(seeds, self.plan.rows))
-        if (jobs := count_jobs(self.tasks.config, self.launcher.ranks)) == 1:
+        if (jobs := count_jobs(self.replicates.config, self.launcher.ranks)) == 1:
             return nullcontext(starmap(self._result, cases))
         stages = (self._stage_folder(seed, row, name) for seed, row in cases for name in row.stages)
         self._locks = shared_locks([self.folder, *stages])
         # Each job prepares its data on one thread, so that jobs which share a seed round alike.
-        self.tasks.forget()
+        self.replicates.forget()
         return in_processes(self._result, seeds, self.plan.rows, jobs)
 
     def _alone_in(self, folder: Path) -> AbstractContextManager[Any]:
         return self._locks.get(folder, nullcontext())
 
-    def _task(self, seed: int) -> Task:
-        task = self.tasks.of(seed)
+    def _replicate(self, seed: int) -> Replicate:
+        replicate = self.replicates.of(seed)
         if self._checked != seed:
-            _ = task.record  # Every rank reads, in case reading moves a data set's own generator on.
+            _ = replicate.record  # Every rank reads, in case reading moves a data set's own generator on.
             if self.launcher.is_first:
                 with self._alone_in(self.folder):
-                    check_seed(self.folder, task, self.plan.rows)
-                    note_seed(self.folder, task, self.plan.rows)
+                    check_seed(self.folder, replicate, self.plan.rows)
+                    note_seed(self.folder, replicate, self.plan.rows)
             self._checked = seed
-        return task
+        return replicate
 
     def _result(self, seed: int, row: Row) -> RowResult:
         """Run ``row`` for one seed, unless an earlier attempt finished it."""
-        task = self._task(seed)
+        replicate = self._replicate(seed)
         place = row_folder(self.folder, seed, row)
         if not self.launcher.agree(self.launcher.is_first and is_finished(self.folder, seed, row)):
             with self.tracker.track(self.folder, place, row, seed):
-                found = (self._run_stages if row.stages else self._run_baseline)(task, row, place)
+                found = (self._run_stages if row.stages else self._run_baseline)(replicate, row, place)
                 if self.launcher.is_first:
                     result = {"method": row.method, "strategy": row.strategy, "seed": seed, **found}
                     result["folder"] = self._relative(place)
@@ -161,7 +161,7 @@ class Experiment:
     def _announce(self, row: Row, result: RowResult) -> None:
         score = f"{self.plan.headline.metric} {number(result['test_full'])}"
         say(f"seed {result['seed']}  {row.label:<20} {score}  {result['seconds']:.1f} s")
-        if self.tasks.config.command == "fit":
+        if self.replicates.config.command == "fit":
             for note in result.get("notes", ()):
                 say(f"  {note}")
 
@@ -179,15 +179,15 @@ class Experiment:
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def _run_stages(self, task: Task, row: Row, place: Path) -> RowResult:
-        weights = task.given if "source" in row.stages else None
+    def _run_stages(self, replicate: Replicate, row: Row, place: Path) -> RowResult:
+        weights = replicate.given if "source" in row.stages else None
         found: RowResult = {"seconds": 0.0, "notes": [], "stages": {}}
         for name in row.stages:
-            if name == "source" and task.source is None:
+            if name == "source" and replicate.source is None:
                 continue
-            folder = self._stage_folder(task.seed, row, name)
+            folder = self._stage_folder(replicate.seed, row, name)
             stage = Stage(
-                name, row.owner(name), weights, folder, task, self.plan, self.launcher, self.tracker
+                name, row.owner(name), weights, folder, replicate, self.plan, self.launcher, self.tracker
             )
             with self._alone_in(folder):
                 record = stage.run()
@@ -201,29 +201,33 @@ class Experiment:
                 found.pop("untuned", None)  # A later stage makes up for it.
                 found |= {k: record[k] for k in _REPORTED if k in record}
 
-        module = task.module(weights)
-        trainer = scoring_trainer(task.config, task.seed, row.method, self.tracker.logger("test", place))
-        changed = module_hooks(module.to(trainer.strategy.root_device)).end_method(row.method, task.target)
+        module = replicate.module(weights)
+        trainer = scoring_trainer(
+            replicate.config, replicate.seed, row.method, self.tracker.logger("test", place)
+        )
+        changed = module_hooks(module.to(trainer.strategy.root_device)).end_method(
+            row.method, replicate.target
+        )
         if changed or weights is None or row.stages[-1] == "source":
             checkpoint = place / MODEL
-            save_module(trainer, module.cpu(), task.target, checkpoint)
+            save_module(trainer, module.cpu(), replicate.target, checkpoint)
         else:
             checkpoint = weights.path
-        found = {**evaluation.test(trainer, module, task.target, self.plan.headline), **found}
+        found = {**evaluation.test(trainer, module, replicate.target, self.plan.headline), **found}
         found["checkpoint"] = self._relative(checkpoint)
         if self.launcher.is_first and (conclude := overridden(module_hooks(module).conclude)):
             place.mkdir(parents=True, exist_ok=True)
-            reseed(task.seed, "conclude")
-            own = conclude(task.target, place) or {}
+            reseed(replicate.seed, "conclude")
+            own = conclude(replicate.target, place) or {}
             seconds = found["seconds"] + own.get("seconds", 0.0)
             found |= {**own, "notes": [*found["notes"], *own.get("notes", ())], "seconds": seconds}
         return found
 
-    def _run_baseline(self, task: Task, row: Row, place: Path) -> RowResult:
+    def _run_baseline(self, replicate: Replicate, row: Row, place: Path) -> RowResult:
         if not self.launcher.is_first:
             return {}
-        module = module_hooks(task.module(None))
+        module = module_hooks(replicate.module(None))
         place.mkdir(parents=True, exist_ok=True)
         started = time.perf_counter()
-        found = module.run_baseline(row.method, task.target, place)
+        found = module.run_baseline(row.method, replicate.target, place)
         return {"seconds": time.perf_counter() - started, **found}

@@ -23,11 +23,11 @@ from pstl_lightning.transfer import evaluation
 from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.data import for_trainer, load_data
 from pstl_lightning.transfer.failures import first_meeting
+from pstl_lightning.transfer.replicate import build_module
 from pstl_lightning.transfer.storage.export import WRITERS, export_program
 from pstl_lightning.transfer.storage.folder import new_folder
 from pstl_lightning.transfer.storage.formats import as_json
 from pstl_lightning.transfer.storage.weights import Weights, export_safetensors
-from pstl_lightning.transfer.task import build_module
 from pstl_lightning.transfer.trainers import lone_trainer
 
 log = logging.getLogger(__name__)

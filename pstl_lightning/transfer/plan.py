@@ -12,8 +12,8 @@ from pstl_lightning.transfer.config.options import Config
 from pstl_lightning.transfer.evaluation import Headline, Monitor, check_kinds, try_batch
 from pstl_lightning.transfer.failures import first_meeting
 from pstl_lightning.transfer.methods import Row, plan_rows
+from pstl_lightning.transfer.replicate import COMPARED, STRATEGIES, Replicate, configured_strategy
 from pstl_lightning.transfer.storage.folder import begun_metric
-from pstl_lightning.transfer.task import COMPARED, STRATEGIES, Task, configured_strategy
 from pstl_lightning.transfer.trainers import fitting_trainer, stage_options
 
 
@@ -55,16 +55,16 @@ class RunPlan:
     loaded: list[str]
 
     @classmethod
-    def rehearse(cls, task: Task, rows: list[Row]) -> "RunPlan":
+    def rehearse(cls, replicate: Replicate, rows: list[Row]) -> "RunPlan":
         """Build all that ``rows`` will need."""
-        config, module = task.config, _meet_data(task)
+        config, module = replicate.config, _meet_data(replicate)
         loaded, obstacles = [], {}
         if not overridden(module_hooks(module).fit_probe) and not possible_heads(module):
             obstacles = dict.fromkeys(("linear_probe", "lp_ft"), "it has no linear layer to fit")
         # A module that knows the stages starts anew by itself.
         if Row("scratch") in rows and not overridden(module_hooks(module).begin_stage):
-            fresh = task.module(None)
-            loaded = loaded_weights(fresh, replace(task, seed=task.seed + 1).module(None))
+            fresh = replicate.module(None)
+            loaded = loaded_weights(fresh, replace(replicate, seed=replicate.seed + 1).module(None))
             try:
                 draw_anew(fresh, loaded)
             except InputError as error:
@@ -80,25 +80,27 @@ class RunPlan:
         for stage, row in dict.fromkeys((name, own.owner(name)) for own in rows for name in own.stages):
             generations = None
             if stage == "search":
-                strategy = task.strategy(row)
+                strategy = replicate.strategy(row)
                 generations = strategy.generations
-                task.search(strategy).check(module)
+                replicate.search(strategy).check(module)
             options = stage_options(config, module, stage, row.method, generations)
-            fitting_trainer(config, {**options, "logger": False}, [], Path(), task.seed, stage)
-        headline = Headline.of(config, module, task.target, begun_metric(config))
-        return cls(rows, notes, headline, Monitor.of(config, module, task.target), loaded)
+            fitting_trainer(config, {**options, "logger": False}, [], Path(), replicate.seed, stage)
+        headline = Headline.of(config, module, replicate.target, begun_metric(config))
+        return cls(rows, notes, headline, Monitor.of(config, module, replicate.target), loaded)
 
 
-def _meet_data(task: Task) -> LightningModule:
+def _meet_data(replicate: Replicate) -> LightningModule:
     """Return a module that has been adapted to the source and then to the target."""
-    bare = task.config.build("model")
-    for data in (task.data("source"), task.target):
+    bare = replicate.config.build("model")
+    for data in (replicate.data("source"), replicate.target):
         check_kinds(bare, data)
-    with first_meeting(bare, task.data("source")):
-        module = task.module(task.given, "source" if task.source is not None else None, "zero_shot")
+    with first_meeting(bare, replicate.data("source")):
+        module = replicate.module(
+            replicate.given, "source" if replicate.source is not None else None, "zero_shot"
+        )
     hooks = module_hooks(module)
-    with first_meeting(bare, task.target):
-        hooks.adapt_to(task.target)
-    if hooks.batch_kind and not data_hooks(task.target).batch_kind:
-        try_batch("test", task.config, module, task.target)
+    with first_meeting(bare, replicate.target):
+        hooks.adapt_to(replicate.target)
+    if hooks.batch_kind and not data_hooks(replicate.target).batch_kind:
+        try_batch("test", replicate.config, module, replicate.target)
     return module

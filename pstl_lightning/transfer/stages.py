@@ -27,10 +27,10 @@ from pstl_lightning.transfer.failures import lightning_refusals
 from pstl_lightning.transfer.launcher import Launcher
 from pstl_lightning.transfer.methods import Row
 from pstl_lightning.transfer.plan import RunPlan
+from pstl_lightning.transfer.replicate import Replicate
 from pstl_lightning.transfer.storage.checkpoints import save_module
 from pstl_lightning.transfer.storage.formats import read_json, write_json
 from pstl_lightning.transfer.storage.weights import Weights
-from pstl_lightning.transfer.task import Task
 from pstl_lightning.transfer.tracking import Tracker
 from pstl_lightning.transfer.trainers import as_list, fitting_trainer, scoring_trainer, stage_options
 
@@ -67,7 +67,7 @@ class Stage:
     row: Row
     start: Weights | None
     folder: Path
-    task: Task
+    replicate: Replicate
     plan: RunPlan
     launcher: Launcher
     tracker: Tracker
@@ -108,7 +108,7 @@ class Stage:
         return record
 
     def _module(self) -> LightningModule:
-        module: Any = self.task.module(self.start, self.name, self.row.method)
+        module: Any = self.replicate.module(self.start, self.name, self.row.method)
         if self.row.method == "scratch" and self.plan.loaded:
             baselines.draw_anew(module, self.plan.loaded)
         if self.rate is not None:
@@ -117,13 +117,13 @@ class Stage:
 
     def _save(self, trainer: Trainer, module: LightningModule) -> None:
         require_finite(module, f"The weights from the {self.name} stage", "Check the data for NaN.")
-        save_module(trainer, module, self.task.data(self.name), self.folder / MODEL)
+        save_module(trainer, module, self.replicate.data(self.name), self.folder / MODEL)
 
     def _validate(self, module: LightningModule, curve: str) -> float | None:
         wandb = self.tracker.logger(curve, self.folder)
         # The module may train next, so whatever it caches must not be an inference tensor.
-        trainer = scoring_trainer(self.task.config, wandb=wandb, inference_mode=False)
-        logged = evaluation.validate(trainer, module, self.task.target)
+        trainer = scoring_trainer(self.replicate.config, wandb=wandb, inference_mode=False)
+        logged = evaluation.validate(trainer, module, self.replicate.target)
         return self.launcher.agree(logged.get(self.plan.monitor.name))
 
     def _probe(self) -> StageRecord:
@@ -131,9 +131,9 @@ class Stage:
         module = self._module()
         if not (fit_probe := overridden(module_hooks(module).fit_probe)):
             return self._solve_head(module)
-        trainer = scoring_trainer(self.task.config, self.task.seed, self.name)
+        trainer = scoring_trainer(self.replicate.config, self.replicate.seed, self.name)
         module.to(trainer.strategy.root_device)
-        fit_probe(self.task.target)
+        fit_probe(self.replicate.target)
         self._save(trainer, module.cpu())
         seconds = time.perf_counter() - started
         return {"seconds": seconds, "validation": self._validate(module, "probe"), "curves": {}}
@@ -143,7 +143,9 @@ class Stage:
         heads = baselines.possible_heads(module)
         for name in heads:
             module.get_parameter(name).requires_grad_(True)
-        search = ParameterSearch(Subspace(layers=1, rebuild=False), parameters=heads, seed=self.task.seed)
+        search = ParameterSearch(
+            Subspace(layers=1, rebuild=False), parameters=heads, seed=self.replicate.seed
+        )
         record = self._run_search(module, search, self._history())
         record["notes"] = record.pop("search")["notes"]
         if baselines.reads_one_token(module):
@@ -152,11 +154,13 @@ class Stage:
 
     def _search(self) -> StageRecord:
         history = self._history()
-        return self._run_search(self._module(), self.task.search(self.task.strategy(self.row)), history)
+        return self._run_search(
+            self._module(), self.replicate.search(self.replicate.strategy(self.row)), history
+        )
 
     def _run_search(self, module: LightningModule, search: ParameterSearch, history: History) -> StageRecord:
         generations = search.strategy.generations
-        options = stage_options(self.task.config, module, self.name, self.row.method, generations)
+        options = stage_options(self.replicate.config, module, self.name, self.row.method, generations)
         self._save(self._fit(module, options, [search], history), module)
         return {
             "seconds": history.seconds,
@@ -170,7 +174,7 @@ class Stage:
         module = self._module()
         initial = self._validate(module, "target_start") if "source" in self.row.stages else None
         seconds = time.perf_counter() - started
-        hooks, factors = module_hooks(module), self.task.config.options.rate_factors
+        hooks, factors = module_hooks(module), self.replicate.config.options.rate_factors
         rates = list(dict.fromkeys(hooks.learning_rates or ()))
         knows_its_rate = hooks.learning_rates is not None or overridden(hooks.trainer_defaults)
         if rates or (list(factors) != [1] if factors else not knows_its_rate):
@@ -182,7 +186,7 @@ class Stage:
             if not knows_its_rate:
                 record.setdefault("untuned", "it tried one learning rate")
         started = time.perf_counter()
-        is_guarded = "search" in self.row.stages and not self.task.strategy(self.row).yields_to_training
+        is_guarded = "search" in self.row.stages and not self.replicate.strategy(self.row).yields_to_training
         if is_guarded and "diverged" not in record and record["validation"] != initial:
             record |= self._unless_noise(initial, record["notes"])
         return {**record, "seconds": seconds + record["seconds"] + time.perf_counter() - started}
@@ -224,19 +228,19 @@ class Stage:
 
     def _unless_noise(self, initial: float | None, notes: list[str]) -> StageRecord:
         """Put the searched weights back if the validation samples cannot tell the trained ones from them."""
-        config, data = self.task.config, self.task.target
-        searched = paired_test.validation_fitness(config, self.task.module(self.start), data)
+        config, data = self.replicate.config, self.replicate.target
+        searched = paired_test.validation_fitness(config, self.replicate.module(self.start), data)
         if self.launcher.agree(searched is None):
             return {}
         weights = read_weights(self.folder)
-        trained = paired_test.validation_fitness(config, self.task.module(weights), data)
+        trained = paired_test.validation_fitness(config, self.replicate.module(weights), data)
         if self.launcher.agree(
             searched is None or trained is None or paired_test.improves(trained, searched)
         ):
             return {}
-        module = self.task.module(weights)
-        module.load_state_dict(self.task.module(self.start).state_dict())
-        self._save(scoring_trainer(config, self.task.seed, self.name), module)
+        module = self.replicate.module(weights)
+        module.load_state_dict(self.replicate.module(self.start).state_dict())
+        self._save(scoring_trainer(config, self.replicate.seed, self.name), module)
         note = (
             "Training gained no more than noise on the validation samples, so the searched weights were kept."
         )
@@ -244,14 +248,14 @@ class Stage:
 
     def _train(self, initial: float | None = None, module: LightningModule | None = None) -> StageRecord:
         """Fit by gradients. ``initial`` is the validation score of the starting weights, if they compete."""
-        history, config = self._history(), self.task.config
+        history, config = self._history(), self.replicate.config
         module = self._module() if module is None else module
         untrained = None if initial is None else copy_weights(module)
         monitor, mode = self.plan.monitor.name, self.plan.monitor.mode
         options = stage_options(config, module, self.name, self.row.method)
         best = BestWeights(monitor, mode, options.get("keep_last", False) and not options["patience"])
         scale = None if self.factor is None else ScaleRates(self.factor)
-        callbacks = [ReseedEpochs(self.task.seed, self.name), best, *as_list(scale)]
+        callbacks = [ReseedEpochs(self.replicate.seed, self.name), best, *as_list(scale)]
         stopping = config.package.callbacks.EarlyStopping
         stops_itself = any(isinstance(own, stopping) for own in as_list(options.get("callbacks")))
         if (patience := options["patience"]) is not None and not stops_itself:
@@ -284,15 +288,15 @@ class Stage:
     def _fit(
         self, module: LightningModule, options: dict[str, Any], callbacks: list[Callback], history: History
     ) -> Trainer:
-        config, data, folder = self.task.config, self.task.data(self.name), self.folder
+        config, data, folder = self.replicate.config, self.replicate.data(self.name), self.folder
         if not options.get("enable_checkpointing", True):
             history.path = None
         if not evaluation.can_validate(module, data):
             options["limit_val_batches"] = 0
         wandb, callbacks = self.tracker.logger(self.curve, folder), [*callbacks, history]
-        trainer = fitting_trainer(config, options, callbacks, folder, self.task.seed, self.name, wandb)
+        trainer = fitting_trainer(config, options, callbacks, folder, self.replicate.seed, self.name, wandb)
         last = folder / LAST if self.launcher.agree((folder / LAST).exists()) else None
-        reseed(self.task.seed, "fit", self.name)
+        reseed(self.replicate.seed, "fit", self.name)
         with lightning_refusals():
             trainer.fit(module, datamodule=for_trainer(data, trainer), ckpt_path=last, weights_only=True)
         return trainer

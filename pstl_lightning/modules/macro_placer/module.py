@@ -28,7 +28,7 @@ from pstl_lightning.placement.placer import CONTROLS, Placer, SoftPlacer
 from pstl_lightning.search.distributed import Ranks
 from pstl_lightning.seeding import run_seed
 
-Batch = dict[str, Tensor]
+DesignBatch = dict[str, Tensor]
 # Further start-ups stand in for the time that the other methods spend on their network and their Trainer.
 RESTARTS_FACTOR = 3
 # Of the budget: the most that start-ups take, and the most that is spent when a search ends.
@@ -157,7 +157,7 @@ class MacroPlacer(TransferModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate, eps=1e-5)
 
-    def training_step(self, batch: Batch) -> None:
+    def training_step(self, batch: DesignBatch) -> None:
         """Ranks share the playing, and then all learn from all episodes."""
         index, seeds = int(batch["design"]), batch["seeds"].tolist()
         agent, ranks = self.budgets[index].agent, self._ranks
@@ -174,25 +174,25 @@ class MacroPlacer(TransferModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
-    def search_fitness(self, batch: Batch) -> Tensor:
+    def search_fitness(self, batch: DesignBatch) -> Tensor:
         """Return the mean proxy cost of the batch's ``trials``: the same seeds for every candidate."""
         return torch.tensor(fmean(episode.outcome.score for episode in self._try(batch)), device=self.device)
 
-    def validation_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: DesignBatch) -> None:
         self._log_costs("val", self._try(batch))
 
-    def test_step(self, batch: Batch) -> None:
+    def test_step(self, batch: DesignBatch) -> None:
         """Log the mean over episodes. The score is instead its best placement, polished."""
         self._log_costs("test", self._try(batch))
 
-    def predict_step(self, batch: Batch) -> dict[str, list[Any]]:
+    def predict_step(self, batch: DesignBatch) -> dict[str, list[Any]]:
         """Return the best placement, polished, as a row per node."""
         budget = self.budgets[int(batch["design"])]
         design = budget.placer.design
         x, y = self._best_placement(budget, Ranks())[design.owner].T.tolist()
         return {"design": [design.name] * len(x), "node": list(design.original.names), "x": x, "y": y}
 
-    def _try(self, batch: Batch) -> list[Episode]:
+    def _try(self, batch: DesignBatch) -> list[Episode]:
         index = int(batch["design"])
         episodes = self.budgets[index].agent.play(self.policy, batch["trials"].tolist(), explore=False)
         self._note(index, episodes)
@@ -209,7 +209,7 @@ class MacroPlacer(TransferModule):
         if self._unentered is not None:
             self._unentered.setdefault(index, []).extend(episode._replace(steps=[]) for episode in episodes)
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+    def on_train_batch_start(self, batch: DesignBatch, batch_idx: int) -> None:
         """Count from here: a search that starts or resumes first probes the network, outside any epoch."""
         self._unentered = self._unentered or {}
 

@@ -49,7 +49,7 @@ def build_module(config: Config, weights: Weights | None) -> LightningModule:
 
 
 @dataclass(frozen=True)
-class Task:
+class Replicate:
     """One seed's data. ``source`` is None when ``given`` weights or a pretrained module stand in for it."""
 
     config: Config
@@ -63,7 +63,7 @@ class Task:
     """The target's split, where an earlier release began this seed."""
 
     @classmethod
-    def load(cls, config: Config, seed: int, rows: list[Row], shared: Settings) -> "Task":
+    def load(cls, config: Config, seed: int, rows: list[Row], shared: Settings) -> "Replicate":
         transfers = any("source" in row.stages for row in rows)
         path = source_weights_path(config)
         given = Weights.read(path) if path and transfers else None
@@ -119,18 +119,18 @@ class Task:
         return record
 
 
-class Tasks:
-    """A run's tasks, of which only the latest stays in memory."""
+class Replicates:
+    """A run's replicates, of which only the latest stays in memory."""
 
     def __init__(self, config: Config, rows: list[Row]) -> None:
         self.config, self._rows = config, rows
         self._settings = run_settings(config)
-        self._latest: Task | None = None
+        self._latest: Replicate | None = None
 
-    def of(self, seed: int) -> Task:
+    def of(self, seed: int) -> Replicate:
         if self._latest is None or self._latest.seed != seed:
             self.forget()
-            self._latest = Task.load(self.config, seed, self._rows, self._settings)
+            self._latest = Replicate.load(self.config, seed, self._rows, self._settings)
         return self._latest
 
     def forget(self) -> None:
