@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pstl_lightning.errors import InputError
 from pstl_lightning.readout.blending import Blender
@@ -104,6 +105,8 @@ class _Selector:
         if not self.judges.any():
             return [default]
         fits = [*self._ridges(final, features.given), *self._descents(final)]
+        if isinstance(self._targets, Numbers) and sum(block.final for block in features.blocks) > 1:
+            fits += self._on_last_block(final, features)
         if blended := blender.blended(self._blend_error):
             tapped = self._ridges(blended, features.given)
             # On a wide table logistic regression is dear, and seldom wins unless it won on the final blocks.
@@ -112,6 +115,14 @@ class _Selector:
                 tapped += self._descents(blended)
             fits += [replace(fit, tapped=True) for fit in tapped]
         return [default, *map(blender.restored, fits)]
+
+    def _on_last_block(self, final: Spectrum, features: Features) -> list[Fit]:
+        """Return the fits that a linear probe would make. The other final blocks may only dilute that one."""
+        start = final.features.shape[1] - features.blocks[-1].width
+        alone = sum(block.final for block in features.blocks) ** 0.5  # Its variance is then 1.
+        last = Spectrum(alone * final.features[:, start:], final.groups, self._intercept, self._weights)
+        fits = self._ridges(last, features.given)
+        return [replace(fit, weight=F.pad(alone * fit.weight, (0, 0, start, 0))) for fit in fits]
 
     def constant(self, default: Fit) -> Fit:
         """Return the constant answer, with enough of ``default`` to choose among equally common classes."""
@@ -269,5 +280,5 @@ def _nearest_mean(spectrum: Spectrum, shares: Tensor) -> tuple[Tensor, Tensor]:
     # Of a sample that it has learnt, it is then about three quarters sure.
     sharpness = 1 + math.log(len(counts))
     if not spectrum.intercept:
-        return sharpness * torch.nn.functional.normalize(means, dim=0), torch.zeros_like(counts)
+        return sharpness * F.normalize(means, dim=0), torch.zeros_like(counts)
     return sharpness * means, sharpness * (-means.square().sum(0) / 2).where(counts > 0, -2)
