@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from threading import Thread
@@ -31,6 +32,8 @@ def _own_environment():
     """Lightning keeps its seed and ranks in the environment, where they would reach the next test."""
     before = os.environ.copy()
     yield
+    if wandb := sys.modules.get("wandb"):  # It reads its settings once, until it is torn down.
+        wandb.teardown()
     os.environ.clear()
     os.environ.update(before)
 

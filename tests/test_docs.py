@@ -14,7 +14,7 @@ from pstl_lightning import ImageClassifier, ParameterSearch
 from pstl_lightning.transfer.storage.export import export_program
 from pstl_lightning.transfer.storage.weights import export_safetensors
 from tests.image_samples import mnist_files
-from tests.text_samples import text_table, tiny_backbone
+from tests.text_samples import needs_text_export, text_table, tiny_backbone
 from tests.toys import QUIET, Classifier, loader, mean_loss
 
 ROOT = Path(__file__).parents[1]
@@ -115,6 +115,7 @@ def test_texts(tmp_path):
     exec(training.replace("intfloat/e5-small-v2", tiny_backbone("encoder")), names)
     assert names["trainer"].callback_metrics["test_accuracy"] > 0.8
 
+    needs_text_export()
     export_program(names["model"], tmp_path / "model.onnx")
     exec(serving, names)
     torch.testing.assert_close(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -16,6 +17,11 @@ WORDS = [*(word for words in SIGNS.values() for word in words), *FILLERS, "query
 WINDOW = 24
 _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def needs_text_export():
+    if torch.__version__ < "2.11":
+        pytest.skip("this torch cannot export a text model")
 
 
 def tiny_backbone(folder, kind="bert", **settings):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -166,8 +167,11 @@ class Tracker:
 
     def _add_checkpoint(self, artifact: Any, path: Path, name: str) -> None:
         if anonymise := overridden(module_hooks(self._config.build("model")).anonymise):
-            with artifact.new_file(name, "wb") as file:
-                torch.save(anonymise(read_checkpoint(path, "Delete it and resume again.")), file)
+            # add_file keeps a copy for a later sync, which older clients' new_file does not.
+            with TemporaryDirectory() as folder:
+                anonymous = Path(folder, name)
+                torch.save(anonymise(read_checkpoint(path, "Delete it and resume again.")), anonymous)
+                artifact.add_file(str(anonymous), name=name)
         else:
             artifact.add_file(str(path), name=name)
 

@@ -19,7 +19,7 @@ def test_one_target_is_scored_in_its_own_units_as_scikit_learn_and_scipy_do():
     true, noise = 100 + 20 * torch.randn(2, 50, 1, generator=torch.Generator().manual_seed(0)).round()
     predicted = (true + noise) / 2
     scores = trained(true, "a").scores(Answers(predicted, true, ["a"]), testing=True)
-    pair = true[:, 0], predicted[:, 0]
+    pair = true[:, 0].numpy(), predicted[:, 0].numpy()
     expected = {
         "mae": metrics.mean_absolute_error(*pair),
         "rmse": metrics.mean_squared_error(*pair) ** 0.5,

@@ -62,10 +62,6 @@ def logged_runs(folder):
 def _own_wandb_folders(tmp_path):
     for name in ("CACHE", "CONFIG", "DATA"):
         os.environ[f"WANDB_{name}_DIR"] = str(tmp_path / name.lower())
-    yield
-    import wandb
-
-    wandb.teardown()
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -165,6 +165,8 @@ class TextModule(SupervisedModule):
 
     def export_model(self) -> Exportable:
         """Return the network from tokens to logits or numbers. It cuts long texts into windows itself."""
+        if torch.__version__ < "2.11":  # It cannot trace a number of windows that depends on the data.
+            raise InputError("This torch cannot export a text model to .onnx or .pt2. Upgrade it to 2.14.")
         long = "a b " * (self.network.framing.window * 3 // 4)  # A window and a half.
         texts = [("c", text) if self.pairs else text for text in (long, "d e f")]
         example = self.tokenizer.pad([self.tokenizer.encode(text) for text in texts])

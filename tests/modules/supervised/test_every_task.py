@@ -15,6 +15,7 @@ from sklearn import metrics
 
 from pstl_lightning import cli
 from tests.task_samples import DOMAINS, NAMES, TASKS
+from tests.text_samples import needs_text_export
 
 METHODS = ["scratch", "zero_shot", "finetune", "linear_probe", "lp_ft", "search"]
 ALL_METHODS = [f"--methods={json.dumps(METHODS)}", "--strategies=[Subspace]", "--seeds=1"]
@@ -112,6 +113,8 @@ def test_predict_has_the_tasks_columns_and_keeps_names_as_text(run):
 def test_an_export_says_how_to_read_its_outputs_and_agrees_with_predict(run):
     if run.task == "classes":
         pytest.skip("each domain's own tests export classes, and an export takes seconds")
+    if run.domain is DOMAINS["texts"]:
+        needs_text_export()
     onnxruntime = pytest.importorskip("onnxruntime")
     run.command("export", "--ckpt_path", run.checkpoint("search"), "--output", run.folder / "model.onnx")
     session = onnxruntime.InferenceSession(run.folder / "model.onnx")

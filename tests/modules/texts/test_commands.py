@@ -14,7 +14,7 @@ from pytorch_lightning import Trainer
 from safetensors.torch import load_file
 
 from pstl_lightning import InputError, ParameterSearch, TextClassifier, TextDataModule, cli
-from tests.text_samples import text_table, tiny_backbone, tiny_sentence_model
+from tests.text_samples import needs_text_export, text_table, tiny_backbone, tiny_sentence_model
 
 CONFIG = Path(__file__).parents[3] / "configs" / "texts" / "table.yaml"
 SECRET = "xylophonist"
@@ -61,6 +61,7 @@ def use(command, *args):
 
 @pytest.mark.parametrize("pairs", [False, True])
 def test_onnx_and_its_tokenizer_give_the_predictions_with_no_backbone_or_training_file(pairs, capsys):
+    needs_text_export()
     tiny_sentence_model("encoder", dense=True, prompt="query: ")
     fit("--model.max_tokens=200", *["--data.text_column=[text,other]"] * pairs)
     assert load_file("out/model.safetensors")["tap_weight"].any()
