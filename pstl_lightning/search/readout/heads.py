@@ -81,7 +81,10 @@ def _as_head(problem: Problem, layer: nn.Module) -> Head | None:
 
 def _other_heads(problem: Problem, main: Head) -> list[Head]:
     flow = Flow.of(problem)
-    if main.taps and main.layer in flow.inner and (later := flow.last):
+    # What follows outside the tapped layers, such as a loss with weights of its own, is part of the fitness.
+    tapped = {main.taps.network.get_submodule(tap.layer) for tap in main.taps.taps} if main.taps else set()
+    later = [layer for layer in flow.last if layer in tapped]
+    if main.taps and main.layer in flow.inner and later:
         raise InputError(
             f"The taps on {type(main.taps.network).__name__} cannot be searched: "
             f"{_name_of(problem, later[-1])} runs after the head, which is taken to be "

@@ -257,3 +257,24 @@ def test_heads_that_one_loss_ties_together_are_fitted_in_turn(order):
     values = 5 * inputs[:, :1] + (0.5 * inputs[:, 1:2]).exp() * drawn(2400, 1, seed=1)
     search(heads, loss, in_batches(inputs[:400], values[:400], size=200))
     assert loss(heads, (inputs[400:], values[400:])) < 1.25  # The true mean and variance give 1.
+
+
+def test_a_loss_with_a_matrix_of_its_own_does_not_count_as_a_later_layer():
+    class Proxies(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.centres = nn.Parameter(torch.eye(3))
+
+        def forward(self, outputs, labels):
+            return F.cross_entropy(outputs @ self.centres, labels)
+
+    module = nn.ModuleDict(
+        {"net": add_taps(nn.Sequential(deep(depth=1), nn.Linear(16, 3))), "loss": Proxies()}
+    )
+    inputs, topics = three_answers(600, 0)[:2]
+    search(
+        module,
+        lambda own, batch: own["loss"](own["net"](batch[0]), batch[1]),
+        in_batches(inputs[:300], topics[:300]),
+    )
+    assert accuracy(module["net"](inputs[300:]), topics[300:]) > 0.85
